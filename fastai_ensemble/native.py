@@ -9,22 +9,24 @@ from typing import Any, TypeVar
 import numba
 import torch
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+Kernel = Callable[..., Any]
 Job = TypeVar("Job")
+
+# Kernels work in arrays that they are given, so they go without numba's allocator and its reference counting.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def kernel(function: Kernel) -> Kernel:
     """Compile `function` on its first call, without the GIL, and keep the result on disk where a folder allows it."""
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
-        return numba.njit(cache=True, **options)(function)
+        return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
     except RuntimeError:  # Neither the install nor the home folder is writable.
-        return numba.njit(**options)(function)
+        return numba.njit(nogil=True, **_OPTIONS)(function)
 
 
 def subkernel(function: Kernel) -> Kernel:
-    """Compile `function` for use inside kernels only. It must not allocate, and so needs no reference counting."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)(function)
+    """Compile `function` for use inside kernels only."""
+    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
 @cache

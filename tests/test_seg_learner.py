@@ -141,7 +141,9 @@ def test_the_report_agrees_with_sklearn_and_the_metrics(trained):
     assert report.void_share == pytest.approx(1 - counted.mean())
 
     matrix = confusion_matrix(targets[counted], predicted[counted], labels=range(5))
-    assert report.confusion_matrix().iloc[:, :3].to_numpy() == pytest.approx(matrix[:3, :3] / matrix[:3].sum(1)[:, None])
+    assert report.confusion_matrix().iloc[:, :3].to_numpy() == pytest.approx(
+        matrix[:3, :3] / matrix[:3].sum(1)[:, None]
+    )
     np.fill_diagonal(matrix, 0)
     worst_pair = np.unravel_index(matrix.argmax(), matrix.shape)
     assert report.most_confused().iloc[0, :3].tolist() == [*(CODES[index] for index in worst_pair), matrix.max()]
@@ -171,7 +173,9 @@ def test_names_stay_text_in_tables_and_plots(trained):
     assert sum(len(ax.images) for ax in report.plot_worst(max_n=5).axes) == 10
 
 
-@pytest.mark.parametrize(("model", "x", "y"), [(nn.Conv3d(1, 3, 1), (1, 4, 5, 6), (4, 5, 6)), (nn.Linear(4, 3), (4,), ())])
+@pytest.mark.parametrize(
+    ("model", "x", "y"), [(nn.Conv3d(1, 3, 1), (1, 4, 5, 6), (4, 5, 6)), (nn.Linear(4, 3), (4,), ())]
+)
 def test_the_report_on_volumes_and_on_plain_classification(model, x, y):
     samples = [(torch.randn(x), torch.randint(3, y)) for _ in range(6)]
     learn = Learner(DataLoaders.from_dsets(samples, samples, bs=4, num_workers=0), model, nn.CrossEntropyLoss())

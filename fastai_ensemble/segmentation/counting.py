@@ -1,6 +1,5 @@
 """Counting one batch: the compiled pass on a CPU, and plain torch with no host sync on other devices."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,9 @@ from . import kernels
 from .shapes import NO_CLASS, predicted_classes, upsampled
 
 MAX_CLASSES = 10_000_000
-_WORK_PER_JOB = 1 << 19
+_WORK_PER_JOB = 1 << 21
 """In logits. Less than this is done before another thread has woken."""
-_WORK_PER_PIXEL = 8
+_WORK_PER_PIXEL = 16
 _JOBS_PER_THREAD = 4
 # The integer type of a float's bits, the mask that drops their sign, and the bits of infinity.
 _FLOAT_BITS = {
@@ -61,12 +60,6 @@ def classes_in_masks(masks: Tensor, targets: Tensor, void: tuple[int, ...]) -> i
     return highest + 1
 
 
-@lru_cache(64)
-def _void_tables(void: tuple[int, ...], n_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    indices = np.array(void, np.int64)
-    return np.isin(np.arange(n_classes), indices), indices
-
-
 def _flat_array(values: Tensor) -> np.ndarray:
     array = values.numpy().ravel()
     return array.view(np.uint8) if array.dtype == bool else array
@@ -79,8 +72,7 @@ def _choose_kernel(preds: Tensor) -> tuple[Any, np.ndarray, tuple[Any, ...]]:
     integer, *bit_masks = _FLOAT_BITS[preds.dtype]
     bits, n_channels = preds.view(integer).numpy(), preds.shape[1]
     if n_channels > 1 and (bits.strides[1] == bits.itemsize or bits.ndim == 2):
-        rows = np.ascontiguousarray(np.moveaxis(bits, 1, -1))
-        return kernels.count_interleaved, rows.reshape(-1, n_channels), tuple(bit_masks)
+        return kernels.count_interleaved, bits.transpose(0, *range(2, bits.ndim), 1).ravel(), tuple(bit_masks)
     return kernels.count_planar, np.ascontiguousarray(bits).reshape(len(bits), n_channels, -1), tuple(bit_masks)
 
 
@@ -90,16 +82,16 @@ def _count_on_cpu(preds: Tensor, targets: Tensor, n_classes: int, void: tuple[in
         images = zip(preds.split(1), targets.split(1))
         return np.sum([_count_on_cpu(upsampled(one, own.shape[1:]), own, n_classes, void) for one, own in images], 0)
     count, values, bit_masks = _choose_kernel(preds)
-    flat_targets, lookups = _flat_array(targets), _void_tables(void, n_classes)
+    flat_targets, void_values = _flat_array(targets), np.array(void, np.int64)
     n_pixels = len(flat_targets)
     n_jobs = min(1 + (values.size + _WORK_PER_PIXEL * n_pixels) // _WORK_PER_JOB, n_pixels)
     n_jobs = min(n_jobs, _JOBS_PER_THREAD * torch.get_num_threads())
     tables, faults = [], []
 
     def work(job: int) -> None:
-        table, scratch = np.zeros(3 * (n_classes + 2), np.int64), np.empty((2, kernels.BLOCK), np.int32)
+        table, scratch = np.zeros(3 * (n_classes + 1), np.int64), kernels.new_scratch(n_classes)
         start, stop = job * n_pixels // n_jobs, (job + 1) * n_pixels // n_jobs
-        if not count(values, flat_targets, start, stop, *bit_masks, *lookups, table, scratch):
+        if not count(values, flat_targets, start, stop, *bit_masks, void_values, table, scratch):
             faults.append(job)
         tables.append(table)
 

@@ -1,19 +1,28 @@
 """The CPU pass that finds each pixel's class and counts it while the logits are still in the cache.
 
 Floats arrive as the integers of their bits. That orders them as well, and serves fp16 and bf16, which numba lacks.
+Each kernel counts the pixels `start` to `stop` of the flat `targets` into the flat `table`, with room from
+`new_scratch`, and returns False if it meets a value that is neither a class nor void.
 """
 
 import numpy as np
 
+from ..intrinsics import LANES, first_greatest, prefetch
 from ..native import kernel, subkernel
 
-BLOCK = 4096
+BLOCK = 2048
 """Pixels at a time: their best logits and classes stay in the nearest cache."""
+_PIECE = 128
+_LINE_BYTES = 64
 _NAN = np.int32(2**31 - 1)
 _LOWEST = np.int32(-(2**31))
 
 MISSED, HIT, PREDICTED = range(3)
-"""The columns of a table. With C classes it has C + 2 rows: a NaN predicts C, and a void that is no class C + 1."""
+"""The columns of a table. It has a row per class, and a last one that takes what does not count."""
+
+
+def new_scratch(n_classes: int) -> np.ndarray:
+    return np.empty((2, max(BLOCK, n_classes + LANES)), np.int32)
 
 
 @subkernel
@@ -25,28 +34,35 @@ def _rank(bits: np.int32, sign_mask: np.int32, infinity: np.int32) -> np.int32:
 
 
 @subkernel
-def _holds(values: np.ndarray, wanted: np.int64) -> bool:
-    found = False
-    for index in range(len(values)):
-        found |= values[index] == wanted
-    return found
+def _to_rows(values: np.ndarray, void: np.ndarray, n_classes: np.int32, rows: np.ndarray) -> bool:
+    """Put each value's row of the table in `rows`. Each loop is plain enough to be vectorised."""
+    for pixel in range(len(values)):
+        is_class = np.uint64(np.int64(values[pixel])) < np.uint64(n_classes)
+        rows[pixel] = np.int32(values[pixel]) if is_class else np.int32(-1)
+    for index in range(len(void)):
+        value = void[index]
+        for pixel in range(len(values)):
+            rows[pixel] = n_classes if np.int64(values[pixel]) == value else rows[pixel]
+    signs = np.int32(0)
+    for pixel in range(len(values)):
+        signs = np.int32(signs | rows[pixel])
+    return bool(signs >= 0)
 
 
 @subkernel
-def _tally(classes: np.ndarray, targets: np.ndarray, skipped: np.ndarray, void: np.ndarray, table: np.ndarray) -> bool:
-    """Count a run of pixels into the flat `table`. False if a target is neither a class nor void."""
-    n_classes = np.uint64(len(skipped))
+def _tally(targets: np.ndarray, void: np.ndarray, table: np.ndarray, scratch: np.ndarray) -> bool:
+    """Count `targets` against the classes in `scratch[1]`, where -1 stands for a NaN."""
+    true, predicted, n_classes = scratch[0], scratch[1], np.int32(len(table) // 3 - 1)
+    if not _to_rows(targets, void, n_classes, true):
+        return False
     for pixel in range(len(targets)):
-        target = np.uint64(np.int64(targets[pixel]))  # Unsigned: one comparison also finds the negative ones.
-        if target >= n_classes:
-            if not _holds(void, np.int64(target)):
-                return False
-        elif not skipped[target]:
-            predicted = np.uint64(classes[pixel])
-            table[target * np.uint64(3) + np.uint64(predicted == target)] += 1
-            if predicted == n_classes:  # A NaN costs the true class its precision as well as its recall.
-                predicted = target
-            table[predicted * np.uint64(3) + np.uint64(PREDICTED)] += 1
+        own, other = true[pixel], predicted[pixel]
+        true[pixel] = 3 * own + (own == other)
+        # A NaN costs the true class its precision as well as its recall.
+        predicted[pixel] = 3 * (own if (other < 0) | (own == n_classes) else other) + PREDICTED
+    for pixel in range(len(targets)):
+        table[np.uint32(true[pixel])] += 1
+        table[np.uint32(predicted[pixel])] += 1
     return True
 
 
@@ -58,38 +74,49 @@ def count_planar(
     stop: int,
     sign_mask: np.int32,
     infinity: np.int32,
-    skipped: np.ndarray,
     void: np.ndarray,
     table: np.ndarray,
     scratch: np.ndarray,
 ) -> bool:
-    """Count pixels `start` to `stop` of flat `targets`, against `[N, C, pixels]` logits."""
+    """For `[N, C, pixels]` logits."""
     n_channels, n_pixels = logits.shape[1], logits.shape[2]
-    best, classes = scratch[0], scratch[1]
-    last, shift = n_channels - 1, len(skipped) - n_channels  # One channel: class 1 against a logit of 0.
+    last, shift = n_channels - 1, n_channels == 1  # One channel: class 1 against a logit of 0.
     while start < stop:
         image, first = start // n_pixels, start % n_pixels
         size = min(BLOCK, n_pixels - first, stop - start)
         for pixel in range(size):
-            best[pixel], classes[pixel] = 0 if shift else _LOWEST, 0
-        for channel in range(0, n_channels, 4):  # Four streams at once keep the memory busy.
-            a = logits[image, channel, first:]
-            b = logits[image, min(channel + 1, last), first:]
-            c = logits[image, min(channel + 2, last), first:]
-            d = logits[image, min(channel + 3, last), first:]
+            scratch[0, pixel], scratch[1, pixel] = 0 if shift else _LOWEST, 0
+        for channel in range(0, n_channels, 4):
             label = np.int32(channel + shift)
-            for pixel in range(size):
-                top, winner = best[pixel], classes[pixel]
-                rank = _rank(np.int32(a[pixel]), sign_mask, infinity)
-                top, winner = max(top, rank), label if rank > top else winner
-                rank = _rank(np.int32(b[pixel]), sign_mask, infinity)
-                top, winner = max(top, rank), np.int32(label + 1) if rank > top else winner
-                rank = _rank(np.int32(c[pixel]), sign_mask, infinity)
-                top, winner = max(top, rank), np.int32(label + 2) if rank > top else winner
-                rank = _rank(np.int32(d[pixel]), sign_mask, infinity)
-                top, winner = max(top, rank), np.int32(label + 3) if rank > top else winner
-                best[pixel], classes[pixel] = top, np.int32(len(skipped)) if top == _NAN else winner
-        if not _tally(classes, targets[start : start + size], skipped, void, table):
+            # Runs this short end before the processor's own prefetching gets going, so ask for the next four.
+            upcoming = (
+                image * n_channels * n_pixels + first + ((channel + 4) * n_pixels if channel + 4 <= last else size)
+            )
+            n_upcoming = min(4, last - channel - 3 if channel + 4 <= last else n_channels)
+            for piece in range(0, size, _PIECE):
+                for stream in range(n_upcoming):
+                    for pixel in range(0, _PIECE, _LINE_BYTES // logits.itemsize):
+                        prefetch(logits, upcoming + stream * n_pixels + piece + pixel)
+                if not channel:
+                    for pixel in range(0, _PIECE, _LINE_BYTES // targets.itemsize):
+                        prefetch(targets, start + piece + pixel)
+                best, classes = scratch[0, piece:], scratch[1, piece:]
+                a = logits[image, channel, first + piece :]
+                b = logits[image, min(channel + 1, last), first + piece :]
+                c = logits[image, min(channel + 2, last), first + piece :]
+                d = logits[image, min(channel + 3, last), first + piece :]
+                for pixel in range(min(_PIECE, size - piece)):
+                    top, winner = best[pixel], classes[pixel]
+                    rank = _rank(np.int32(a[pixel]), sign_mask, infinity)
+                    top, winner = max(top, rank), label if rank > top else winner
+                    rank = _rank(np.int32(b[pixel]), sign_mask, infinity)
+                    top, winner = max(top, rank), np.int32(label + 1) if rank > top else winner
+                    rank = _rank(np.int32(c[pixel]), sign_mask, infinity)
+                    top, winner = max(top, rank), np.int32(label + 2) if rank > top else winner
+                    rank = _rank(np.int32(d[pixel]), sign_mask, infinity)
+                    top, winner = max(top, rank), np.int32(label + 3) if rank > top else winner
+                    best[pixel], classes[pixel] = top, np.int32(-1) if top == _NAN else winner
+        if not _tally(targets[start : start + size], void, table, scratch):
             return False
         start += size
     return True
@@ -103,22 +130,29 @@ def count_interleaved(
     stop: int,
     sign_mask: np.int32,
     infinity: np.int32,
-    skipped: np.ndarray,
     void: np.ndarray,
     table: np.ndarray,
     scratch: np.ndarray,
 ) -> bool:
-    """The same against `[pixels, C]` logits, as channels-last models and classifiers give them."""
-    n_channels, classes = logits.shape[1], scratch[1]
+    """For flat `[pixels, C]` logits, as channels-last models and classifiers give them."""
+    n_channels, ranks, classes = len(table) // 3 - 1, scratch[0], scratch[1]
+    step = max(1, 4 * _PIECE // n_channels)
     for first in range(start, stop, BLOCK):
         size = min(BLOCK, stop - first)
-        for pixel in range(size):
-            row = logits[first + pixel]
-            top = np.int64(_LOWEST) << 32
-            for channel in range(n_channels):  # With the class in its low bits, a plain maximum finds both.
-                top = max(top, np.int64(_rank(np.int32(row[channel]), sign_mask, infinity)) << 32 | _NAN - channel)
-            classes[pixel] = n_channels if top >> 32 == _NAN else _NAN - (top & _NAN)
-        if not _tally(classes, targets[first : first + size], skipped, void, table):
+        for piece in range(0, size, step):
+            n_own, position = min(step, size - piece), (first + piece) * n_channels
+            bits = logits[position : position + n_own * n_channels]
+            for index in range(0, len(bits), _LINE_BYTES // logits.itemsize):
+                prefetch(logits, position + index + BLOCK)
+            for index in range(len(bits)):
+                ranks[index] = _rank(np.int32(bits[index]), sign_mask, infinity)
+            for pixel in range(n_own):
+                top, winner = _LOWEST, 0
+                for channel in range(0, n_channels, LANES):
+                    rank, lane = first_greatest(ranks, pixel * n_channels + channel, n_channels - channel)
+                    top, winner = max(top, rank), channel + lane if rank > top else winner
+                classes[piece + pixel] = -1 if top == _NAN else winner
+        if not _tally(targets[first : first + size], void, table, scratch):
             return False
     return True
 
@@ -129,22 +163,15 @@ def count_masks(
     targets: np.ndarray,
     start: int,
     stop: int,
-    skipped: np.ndarray,
     void: np.ndarray,
     table: np.ndarray,
     scratch: np.ndarray,
 ) -> bool:
-    """The same against flat predicted `masks`. False also if one of those is neither a class nor void."""
-    n_classes, classes = len(skipped), scratch[1]
+    """For flat predicted masks."""
     for first in range(start, stop, BLOCK):
-        size = min(BLOCK, stop - first)
-        for pixel in range(size):
-            predicted = np.int64(masks[first + pixel])
-            if not 0 <= predicted < n_classes:
-                if not _holds(void, predicted):
-                    return False
-                predicted = n_classes + 1
-            classes[pixel] = predicted
-        if not _tally(classes, targets[first : first + size], skipped, void, table):
+        last = min(first + BLOCK, stop)
+        if not _to_rows(masks[first:last], void, np.int32(len(table) // 3 - 1), scratch[1]):
+            return False
+        if not _tally(targets[first:last], void, table, scratch):
             return False
     return True

@@ -54,7 +54,7 @@ def _whole_numbers(targets: Tensor) -> Tensor:
 
 def _is_strided(small: torch.Size, large: torch.Size) -> bool:
     """Whether a network's stride, rounding either way, could make `small` of `large`."""
-    return len(small) == len(large) and all(
+    return len(small) in _INTERPOLATION and all(
         0 < own <= full and any(abs(full / stride - own) < 1 for stride in (full // own, -(-full // own)))
         for own, full in zip(small, large)
     )
@@ -87,9 +87,9 @@ def align(output: Any, targets: Any, axis: int = 1) -> tuple[Tensor, Tensor]:
         elif axis != 1:
             preds = preds.movedim(axis, 1)
         own, wanted = preds.shape, targets.shape
-        if len(own) == len(wanted) + 1 > 1 and own[0] == wanted[0] and own[1]:
-            if own[2:] == wanted[1:] or (len(own) - 2 in _INTERPOLATION and _is_strided(own[2:], wanted[1:])):
-                return preds, _whole_numbers(targets)
+        has_class_axis = len(own) == len(wanted) + 1 > 1 and own[0] == wanted[0] and own[1]
+        if has_class_axis and (own[2:] == wanted[1:] or _is_strided(own[2:], wanted[1:])):
+            return preds, _whole_numbers(targets)
     raise ValueError(
         f"predictions of shape {list(given[0])} do not fit targets of shape {list(given[1])}; pass logits "
         "[N, classes, ...] or integer masks [N, ...], and targets [N, ...] of class indices. If the classes are on "

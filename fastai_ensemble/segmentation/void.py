@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
+from ..distributed import unsharded
+
 Void = str | int | Iterable[str | int] | None
 VoidSpec = tuple[str | int, ...] | None
 
@@ -31,7 +33,8 @@ def as_codes(codes: Any) -> list[str] | None:
 def codes_of(learn: Any) -> list[str] | None:
     """The class names that a learner's data has, if any."""
     dls = getattr(learn, "dls", None)
-    codes = getattr(getattr(dls, "after_item", None), "vocab", None)
+    loader = unsharded(getattr(dls, "train", dls))
+    codes = getattr(getattr(loader, "after_item", None), "vocab", None)
     return as_codes(getattr(dls, "vocab", None) if codes is None else codes)
 
 
@@ -56,7 +59,9 @@ def _look_up(name: str, codes: list[str] | None) -> list[int]:
     indices = [index for index, code in enumerate(codes) if code == name] or _named(name, codes)
     if not indices:
         nearest = difflib.get_close_matches(name, codes, n=5, cutoff=0)
-        raise ValueError(f"`void` is {name!r}, which is no class; pass an index, or one of the codes, such as {nearest}")
+        raise ValueError(
+            f"`void` is {name!r}, which is no class; pass an index, or one of the codes, such as {nearest}"
+        )
     return indices
 
 

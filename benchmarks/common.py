@@ -1,0 +1,48 @@
+"""What the benchmarks share: the data folder, pretrained ResNets, timing and tables."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import torchvision
+
+
+def data_folder(name):
+    """A folder of the real data, which `FASTAI_ENSEMBLE_DATA` points at."""
+    folder = Path(os.environ.get("FASTAI_ENSEMBLE_DATA", "")) / name
+    if not folder.is_dir():
+        sys.exit(f"skipped: set FASTAI_ENSEMBLE_DATA to the folder that holds {name}/ (see docs/benchmarks.md)")
+    return folder
+
+
+def pretrained_resnet(depth, **kwargs):
+    """torchvision's ResNet with timm's ImageNet weights from the Hugging Face hub."""
+    import timm
+
+    model = getattr(torchvision.models, f"resnet{depth}")(**kwargs)
+    model.load_state_dict(timm.create_model(f"resnet{depth}.a1_in1k", pretrained=True).state_dict())
+    return model
+
+
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def best_times(*calls, rounds=5):
+    """The least time of each call. They take turns, so that a slow spell of the machine hits them all."""
+    for call in calls:
+        call()
+    return [min(times) for times in zip(*([seconds(call) for call in calls] for _ in range(rounds)))]
+
+
+def print_header(*names):
+    print()
+    print_row(*names)
+    print("|" + "---|" * len(names))
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,0 +1,6 @@
+"""The two containers of boxes: `Detections` for one image and `DetectionSet` for many."""
+
+from .sets import DetectionSet
+from .single import BACKGROUND, Detections
+
+__all__ = ["BACKGROUND", "DetectionSet", "Detections"]

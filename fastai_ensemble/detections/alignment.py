@@ -1,0 +1,79 @@
+"""Checking that several sets speak of the same images and classes."""
+
+import os
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+from .sets import Catalog, DetectionSet, shared_vocab
+
+
+def _file_name(item: Any) -> Any:
+    """A file's name without its folder, since sets made on different machines may still be of the same images."""
+    if isinstance(item, str | os.PathLike):
+        return PurePath(item).name
+    return item if isinstance(item, int) else None
+
+
+def _same_items(first: list[Any], other: list[Any]) -> bool:
+    try:
+        return first == other
+    except (RuntimeError, ValueError):  # Arrays and tensors as items have no one truth value.
+        return False
+
+
+def _disagreement(what: str, names: tuple[str, str], image: int, first: Any, other: Any) -> ValueError:
+    return ValueError(
+        f"{names[0]} and {names[1]} are of different images: image {image} has the {what} {first!r} in one and "
+        f"{other!r} in the other. Give them the same images in the same order"
+    )
+
+
+def _merge(what: str, names: tuple[str, str], first: list[Any] | None, other: list[Any] | None) -> list[Any] | None:
+    """Two lists of one fact per image as one, where `None` is unknown."""
+    if first is None or other is None or first is other or first == other:
+        return other if first is None else first
+    for image, (mine, theirs) in enumerate(zip(first, other)):
+        if mine is not None and theirs is not None and mine != theirs:
+            raise _disagreement(what, names, image, mine, theirs)
+    return [theirs if mine is None else mine for mine, theirs in zip(first, other)]
+
+
+def _check_items(names: tuple[str, str], first: list[Any], other: list[Any]) -> None:
+    if first is other or _same_items(first, other):
+        return
+    files = [_file_name(item) for item in first]
+    _merge("item", names, files, [_file_name(item) for item in other])
+    # Files of one name in several folders can swap places unseen by the check above.
+    places = {str(item): image for image, item in enumerate(first) if files[image] is not None}
+    for image, item in enumerate(other):
+        if files[image] is not None and str(item) in places and str(item) != str(first[image]):
+            raise _disagreement("item", names, image, first[image], item)
+
+
+def shared_catalog(sets: Sequence[DetectionSet], names: Sequence[str] | None = None) -> Catalog:
+    """All that `sets` know of their images and classes, or an error that names the set and image that disagree."""
+    owner = "source" if names is None else "set"
+    names = names or [f"source {position}" for position in range(len(sets))]
+    first = sets[0].catalog
+    sizes: Any = first.sizes
+    items, image_ids, category_ids, pictures = first.items, first.image_ids, first.category_ids, first.pictures
+    vocab = shared_vocab([one.vocab for one in sets], owner)
+    for name, one in zip(names[1:], sets[1:]):
+        if len(one) != len(sizes):
+            raise ValueError(
+                f"{names[0]} has {len(sizes)} images and {name} has {len(one)}; give them the same images, "
+                "with empty `Detections` where nothing was found"
+            )
+        pair, other = (names[0], name), one.catalog
+        if items is not None and other.items is not None:
+            _check_items(pair, items, other.items)
+        else:  # Two annotation files may number the same images differently, so the items decide where both have them.
+            _merge("id", pair, image_ids, other.image_ids)
+        sizes = _merge("size", pair, sizes, other.sizes)
+        items, image_ids = items or other.items, image_ids or other.image_ids
+        category_ids = category_ids or other.category_ids
+        pictures = other.pictures if pictures is None else pictures
+    known: list[Any] = [one.catalog.known_labels for one in sets]
+    known_labels = None if None in known else sorted(set().union(*known))
+    return Catalog(sizes, items, image_ids, vocab, category_ids, known_labels, pictures)

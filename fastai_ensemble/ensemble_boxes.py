@@ -1,0 +1,164 @@
+"""The calls of the ensemble-boxes package on our kernels: change the import, and keep the rest.
+
+Each takes, for one image, a list with every model's boxes, one with their scores and one with their labels, and returns
+arrays of boxes, scores and labels. docs/fusion.md lists the faults of that package that these calls do not share.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .detections import checks
+from .fusion.options import Options, as_weights, check_options
+from .fusion.paper import MAX, RESCALED_MAX
+from .fusion.pipeline import InvalidBox, check_size, end_to_end, run_on_image
+
+__all__ = [
+    "nms",
+    "non_maximum_weighted",
+    "soft_nms",
+    "weighted_boxes_fusion",
+    "weighted_boxes_fusion_1d",
+    "weighted_boxes_fusion_3d",
+]
+
+PerModel = Sequence[Any]
+Weights = Sequence[float] | None
+Fused = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+_LEAST_WEIGHT = 1e-100
+"""ensemble-boxes keeps the boxes of a model of weight 0, and counts them as votes."""
+
+
+def _options(n_models: int, method: str, weights: Weights, **settings: Any) -> Options:
+    if not n_models:
+        raise ValueError("the lists are empty; pass the boxes of at least one model")
+    if weights is not None:
+        weights = [weight or _LEAST_WEIGHT for weight in as_weights(weights, n_models)]
+    return check_options(n_models, method, weights, **settings)
+
+
+def _read_model(model: int, boxes: Any, scores: Any, labels: Any, width: int) -> Fused:
+    if not type(boxes) is type(scores) is type(labels) is np.ndarray:
+        named = zip((boxes, scores, labels), ("boxes", "scores", "labels"))
+        boxes, scores, labels = (checks.as_array(values, f"{name} of model {model}") for values, name in named)
+    if not boxes.size:
+        boxes = boxes.reshape(0, width)
+    if boxes.shape[1:] != (width,) or not scores.shape == labels.shape == boxes.shape[:1]:
+        raise ValueError(
+            f"model {model} has boxes of shape {boxes.shape}, scores of shape {scores.shape} and labels of shape "
+            f"{labels.shape}; pass [N, {width}] boxes with a score and a label each"
+        )
+    return boxes, scores, labels
+
+
+def _refuse(model: int, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> NoReturn:
+    checks.as_scores(scores, len(scores), f"scores_list[{model}]")
+    if np.isnan(labels).any():
+        raise ValueError(f"`labels_list[{model}]` holds NaN; pass whole numbers")
+    row = np.isfinite(boxes).all(1).argmin()
+    raise ValueError(
+        f"`boxes_list[{model}][{row}]` is {boxes[row].tolist()}; remove the boxes that hold NaN or infinity"
+    )
+
+
+def _run(boxes_list: PerModel, scores_list: PerModel, labels_list: PerModel, options: Options, width: int = 4) -> Fused:
+    if not len(boxes_list) == len(scores_list) == len(labels_list):
+        raise ValueError(
+            f"there are boxes for {len(boxes_list)} models, scores for {len(scores_list)} and labels for "
+            f"{len(labels_list)}; give the three lists one entry per model"
+        )
+    models = [_read_model(model, *own, width) for model, own in enumerate(zip(boxes_list, scores_list, labels_list))]
+    counts = [len(boxes) for boxes, _, _ in models]
+    check_size(sum(counts))
+    try:
+        return run_on_image(end_to_end(models), counts, options._replace(is_lenient=True), np.float64)[:3]
+    except InvalidBox as error:
+        _refuse(error.args[0], *models[error.args[0]])
+
+
+def _paper(lists: tuple[PerModel, PerModel, PerModel], width: int, weights: Weights, **settings: Any) -> Fused:
+    options = _options(len(lists[0]), "wbf_paper", weights, **settings)
+    if width == 6 and options.own["conf_type"] == MAX:  # In 3D alone, ensemble-boxes rescales this by the votes.
+        options = options._replace(own={**options.own, "conf_type": RESCALED_MAX})
+    boxes, scores, labels = _run(*lists, options, width)
+    return boxes, scores, labels.astype(np.float64)
+
+
+def _weighted_fusion_of(width: int, name: str, corners: str) -> Any:
+    def fusion(
+        boxes_list: PerModel,
+        scores_list: PerModel,
+        labels_list: PerModel,
+        weights: Weights = None,
+        iou_thr: float = 0.55,
+        skip_box_thr: float = 0.0,
+        conf_type: str = "avg",
+        allows_overflow: bool = False,
+    ) -> Fused:
+        lists, confidence = (
+            (boxes_list, scores_list, labels_list),
+            {"conf_type": conf_type, "allows_overflow": allows_overflow},
+        )
+        return _paper(lists, width, weights, iou_thr=iou_thr, skip_box_thr=skip_box_thr, **confidence)
+
+    fusion.__name__ = fusion.__qualname__ = name
+    fusion.__doc__ = f"""Weighted boxes fusion as in the paper, of boxes `{corners}` in any unit, sorted by score.
+
+    `conf_type` is `'avg'`, `'max'`, `'box_and_model_avg'` or `'absent_model_aware_avg'`. With `allows_overflow`,
+    more boxes than models in a cluster can take its score past 1.
+    """
+    return fusion
+
+
+weighted_boxes_fusion = _weighted_fusion_of(4, "weighted_boxes_fusion", "x1, y1, x2, y2")
+weighted_boxes_fusion_1d = _weighted_fusion_of(2, "weighted_boxes_fusion_1d", "x1, x2")
+weighted_boxes_fusion_3d = _weighted_fusion_of(6, "weighted_boxes_fusion_3d", "x1, y1, z1, x2, y2, z2")
+
+
+def non_maximum_weighted(
+    boxes_list: PerModel,
+    scores_list: PerModel,
+    labels_list: PerModel,
+    weights: Weights = None,
+    iou_thr: float = 0.55,
+    skip_box_thr: float = 0.0,
+) -> Fused:
+    """Keep the best box's score, and average its cluster's boxes by their scores and their overlaps with it."""
+    options = _options(len(boxes_list), "nmw", weights, iou_thr=iou_thr, skip_box_thr=skip_box_thr)
+    boxes, scores, labels = _run(boxes_list, scores_list, labels_list, options)
+    return boxes, scores, labels.astype(np.float64)
+
+
+def _suppress(lists: tuple[PerModel, PerModel, PerModel], method: str, weights: Weights, **settings: Any) -> Fused:
+    options = _options(len(lists[0]), method, weights, **settings)
+    if weights is not None:  # These two share the weights out among the models.
+        options = options._replace(weights=options.weights / options.weights.sum())
+    boxes, scores, labels = _run(*lists, options)
+    by_label = labels.argsort(kind="stable")
+    return boxes[by_label], scores[by_label], labels[by_label]
+
+
+def nms(boxes: PerModel, scores: PerModel, labels: PerModel, iou_thr: float = 0.5, weights: Weights = None) -> Fused:
+    """Non-maximum suppression, sorted by label and then by score."""
+    return _suppress((boxes, scores, labels), "nms", weights, iou_thr=iou_thr)
+
+
+def soft_nms(
+    boxes: PerModel,
+    scores: PerModel,
+    labels: PerModel,
+    method: int = 2,
+    iou_thr: float = 0.5,
+    sigma: float = 0.5,
+    thresh: float = 0.001,
+    weights: Weights = None,
+) -> Fused:
+    """Soft-NMS, linear (`method=1`) or Gaussian (2), or plain NMS (3). Boxes that decay to `thresh` are dropped."""
+    if method not in (1, 2, 3):
+        raise ValueError(f"`method` is {method!r}; pass 1 for linear decay, 2 for Gaussian, or 3 for plain NMS")
+    if method == 3:
+        return nms(boxes, scores, labels, iou_thr, weights)
+    settings = {"iou_thr": iou_thr, "linear": method == 1, "sigma": sigma, "min_score": thresh}
+    return _suppress((boxes, scores, labels), "soft_nms", weights, **settings)

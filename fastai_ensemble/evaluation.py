@@ -1,0 +1,124 @@
+"""COCO's figures for a `DetectionSet`, computed by hotcoco."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import hotcoco
+import numpy as np
+
+from .detections import DetectionSet
+from .detections.alignment import shared_catalog
+
+MAX_DETS = 100
+"""COCO scores this many boxes per image and class."""
+
+
+@dataclass(frozen=True)
+class MeanAPResult:
+    """COCO's figures, each in [0, 1], or NaN where the truth has no such object. `float()` gives `map`."""
+
+    map: float
+    """Average precision over the IoU thresholds 0.5, 0.55, ..., 0.95 and over the classes."""
+    ap50: float
+    ap75: float
+    ap_small: float
+    ap_medium: float
+    ap_large: float
+    recall: float
+    """Average recall, over the same thresholds and classes as `map`."""
+    per_class: dict[str, float] = field(repr=False)
+    """`map` for each class that the truth holds."""
+    precision_curves: np.ndarray = field(repr=False, compare=False)
+    """`[10 IoU thresholds, 101 recalls, classes]` precisions, with the classes in the order of `per_class`."""
+
+    def __float__(self) -> float:
+        return self.map
+
+    def __format__(self, spec: str) -> str:
+        return format(self.map, spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"mAP {self.map:.4f}  AP50 {self.ap50:.4f}  AP75 {self.ap75:.4f}  small {self.ap_small:.4f}  "
+            f"medium {self.ap_medium:.4f}  large {self.ap_large:.4f}  recall {self.recall:.4f}"
+        )
+
+
+def has_objects(targs: DetectionSet) -> bool:
+    """Whether `targs` holds a box that counts, without which precision is undefined."""
+    return not targs.columns.crowd_or_default().all()
+
+
+class Truth:
+    """Targets, prepared once for scoring many sets of predictions. Image `i` has the id `i`."""
+
+    def __init__(self, targs: DetectionSet, max_dets: int = MAX_DETS) -> None:
+        if not isinstance(targs, DetectionSet):
+            raise TypeError(f"`targs` is a {type(targs).__name__}; pass the ground truth as a `DetectionSet`")
+        if not has_objects(targs):
+            raise ValueError("`targs` holds no true box, so mAP is undefined; score images that have objects")
+        if not isinstance(max_dets, int) or max_dets <= 10:
+            raise ValueError(f"`max_dets` is {max_dets!r}; pass a whole number above 10 (COCO uses {MAX_DETS})")
+        self.targs, self.max_dets = targs, max_dets
+        columns = targs.columns
+        # A class without true boxes is in no average, so the evaluator need not know of it.
+        self.labels = np.unique(columns.labels[~columns.crowd_or_default()])
+        counted = np.isin(columns.labels, self.labels)
+        columns = columns.take(counted)
+        self.coco = hotcoco.COCO.from_arrays(
+            [{"id": image, "width": 0, "height": 0} for image in range(len(targs))],
+            [{"id": label, "name": str(label)} for label in self.labels.tolist()],
+            targs.image_of_each_box()[counted],
+            columns.labels,
+            columns.xywh(),
+            area=columns.area_or_default(),
+            iscrowd=columns.crowd_or_default(),
+        )
+
+    def match(self, preds: DetectionSet, min_score: float = 0, **params: Any) -> hotcoco.COCOeval:
+        """Match `preds` to the truth. `params` narrow the evaluator's, where fewer figures are needed sooner."""
+        if not isinstance(preds, DetectionSet):
+            raise TypeError(f"`preds` is a {type(preds).__name__}; pass the predictions as a `DetectionSet`")
+        shared_catalog([preds, self.targs], ["`preds`", "`targs`"])
+        columns = preds.columns
+        if columns.scores is None and len(columns.boxes):
+            raise ValueError("`preds` has no scores; the predictions come first and the truth second")
+        scores = np.empty(0) if columns.scores is None else columns.scores
+        rows = np.column_stack([preds.image_of_each_box(), columns.xywh(), scores, columns.labels])
+        rows = rows[np.isin(columns.labels, self.labels) & (scores >= np.float32(min_score))]
+        evaluator = hotcoco.COCOeval(self.coco, self.coco.load_res(rows), "bbox")
+        for name, value in {"max_dets": [1, 10, self.max_dets], **params}.items():
+            setattr(evaluator.params, name, value)
+        evaluator.evaluate()
+        return evaluator
+
+    def summarize(self, evaluator: hotcoco.COCOeval) -> MeanAPResult:
+        """The figures of a `match` with COCO's own parameters."""
+        evaluator.accumulate()
+        tables: Any = evaluator.eval
+        precision, recall = np.asarray(tables["precision"])[..., -1], np.asarray(tables["recall"])[..., -1]
+        curves, vocab = precision[..., 0], self.targs.vocab
+        names = [vocab[label] if vocab else str(label) for label in self.labels.tolist()]
+        by_size = [_mean(precision[..., area]) for area in (1, 2, 3)]
+        per_class = dict(zip(names, curves.mean((0, 1)).tolist()))
+        figures = _mean(curves), _mean(curves[0]), _mean(curves[5]), *by_size, _mean(recall[..., 0])
+        return MeanAPResult(*figures, per_class, curves.copy())  # type: ignore[call-arg, arg-type]
+
+
+def _mean(table: np.ndarray) -> float:
+    """COCO's tables hold -1 where there is no true object."""
+    defined = table[table >= 0]
+    return float(defined.mean()) if defined.size else math.nan
+
+
+def mean_ap(preds: DetectionSet, targs: DetectionSet, max_dets: int = MAX_DETS) -> MeanAPResult:
+    """Score `preds` against `targs` as COCO does. `float()` of the result is mAP@[.5:.95], in [0, 1].
+
+    Args:
+        preds: The predictions.
+        targs: The truth for the same images. Predictions inside its crowd boxes are ignored.
+        max_dets: The number of boxes scored per image and class. Raise it for crowds and aerial images.
+    """
+    truth = Truth(targs, max_dets)
+    return truth.summarize(truth.match(preds))

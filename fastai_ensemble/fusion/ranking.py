@@ -1,0 +1,120 @@
+"""The first and last steps of every method: from the sources to a sorted table, and from it to the fused boxes."""
+
+import numpy as np
+
+from ..native import kernel
+from .table import AHEAD, GROUP, INPUT, LABEL, RANK, SCORE, SOURCE, WEIGHT, X1, X2, prefetch_row, sort_rows
+
+JOINED, LENT = range(2)
+"""The lines of `links`: the row whose fused box a row became part of, and one that it only voted for. -1 for none."""
+GROUP_IMAGE, GROUP_START = range(2)
+"""The lines of `groups`. A group is the rows of one label in one image."""
+
+
+@kernel
+def rank_boxes(
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    labels: np.ndarray,
+    starts: np.ndarray,
+    weights: np.ndarray,
+    skip_box_thr: float,
+    class_agnostic: bool,
+    is_lenient: bool,
+    staged: np.ndarray,
+    keys: np.ndarray,
+    order: np.ndarray,
+    rows: np.ndarray,
+    links: np.ndarray,
+    groups: np.ndarray,
+) -> int:
+    """Fill `rows` with the boxes that count, by image, group and falling weighted score, each its own fused box.
+
+    Source `s` has boxes `starts[s, i]` to `starts[s, i + 1]` for image `i`. Returns the number of groups, or
+    `-1 - box` for a box that is not valid.
+    """
+    n_dims = boxes.shape[1] // 2
+    n_rows = n_groups = n_seen = 0
+    for image in range(starts.shape[1] - 1):
+        n = 0
+        for source in range(len(starts)):
+            for box in range(starts[source, image], starts[source, image + 1]):
+                valid, has_area = (scores[box] >= 0) & (scores[box] <= 1) & (labels[box] == labels[box]), True
+                for axis in range(3):
+                    low, high = (boxes[box, axis], boxes[box, n_dims + axis]) if axis < n_dims else (0.0, 1.0)
+                    if is_lenient and high < low:
+                        low, high = high, low
+                    staged[n, X1 + axis], staged[n, X2 + axis] = low, high
+                    valid, has_area = valid & (high - low >= 0) & (high - low < np.inf), has_area & (high > low)
+                if not valid:
+                    return -1 - box
+                n_seen += 1
+                # In float32, as the scores are stored: 0.7 there is a little under the float64 0.7.
+                is_faint = np.float32(scores[box]) < np.float32(skip_box_thr)
+                if is_faint or weights[source] == 0 or (is_lenient and not has_area):
+                    continue
+                group, rank = 0 if class_agnostic else np.int64(labels[box]), -scores[box] * weights[source]
+                staged[n, GROUP], staged[n, RANK], staged[n, LABEL] = group, rank, labels[box]
+                staged[n, SCORE], staged[n, WEIGHT] = scores[box], weights[source]
+                staged[n, SOURCE], staged[n, INPUT] = source, n_seen - 1
+                keys[0, n], order[0, n] = group + rank / 2, n
+                n += 1
+        line = sort_rows(staged, keys, order, n)
+        for slot in range(n):
+            if slot + AHEAD < n:
+                prefetch_row(staged, order[line, slot + AHEAD])
+            for column in range(INPUT + 1):
+                rows[n_rows, column] = staged[order[line, slot], column]
+            if slot == 0 or rows[n_rows, GROUP] != rows[n_rows - 1, GROUP]:
+                groups[GROUP_IMAGE, n_groups], groups[GROUP_START, n_groups] = image, n_rows
+                n_groups += 1
+            links[JOINED, n_rows], links[LENT, n_rows] = n_rows, -1
+            n_rows += 1
+    groups[GROUP_IMAGE, n_groups], groups[GROUP_START, n_groups] = -1, n_rows
+    return n_groups
+
+
+@kernel
+def collect_boxes(
+    rows: np.ndarray,
+    links: np.ndarray,
+    groups: np.ndarray,
+    n_groups: int,
+    max_boxes: int,
+    keys: np.ndarray,
+    order: np.ndarray,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    labels: np.ndarray,
+    counts: np.ndarray,
+    origins: np.ndarray,
+) -> int:
+    """Write each image's fused boxes by falling score, their `counts`, and where each input box went.
+
+    `counts` must start as 0 and `origins` as -1. Returns the number of fused boxes.
+    """
+    n_dims = boxes.shape[1] // 2
+    n_written = start = 0
+    for group in range(n_groups):
+        image, stop = groups[GROUP_IMAGE, group], groups[GROUP_START, group + 1]
+        if groups[GROUP_IMAGE, group + 1] == image:
+            continue
+        n = 0
+        for row in range(start, stop):
+            keys[0, n], order[0, n] = -rows[row, SCORE], row
+            n += links[JOINED, row] == row
+            rows[row, WEIGHT] = -1  # From here on, the place of the row's fused box in the output.
+        line = sort_rows(rows, keys, order, n)
+        counts[image] = n if n < max_boxes else max_boxes
+        for slot in range(counts[image]):
+            row = order[line, slot]
+            for axis in range(n_dims):
+                boxes[n_written, axis], boxes[n_written, n_dims + axis] = rows[row, X1 + axis], rows[row, X2 + axis]
+            scores[n_written], labels[n_written], rows[row, WEIGHT] = rows[row, SCORE], rows[row, LABEL], slot
+            n_written += 1
+        for row in range(start, stop):
+            for link in (JOINED, LENT):
+                if links[link, row] >= 0:
+                    origins[np.int64(rows[row, INPUT]), link] = rows[links[link, row], WEIGHT]
+        start = stop
+    return n_written

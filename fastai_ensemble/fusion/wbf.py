@@ -1,0 +1,140 @@
+"""The default rule: weighted boxes fusion in which a source votes once per object, and only where it could see."""
+
+import numpy as np
+from numba import int64
+
+from ..native import kernel, subkernel
+from .index import AFTER, Index, build, found, near, remove
+from .ranking import GROUP_IMAGE, GROUP_START, JOINED, LENT
+from .table import LABEL, RANK, SCORE, SOURCE, TINY, WEIGHT, X1, X2, Y1, Y2, Z2, iou
+
+Sight = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""What each source could see: `[R, 4]` windows, `[sources, images + 1]` starts of each one's windows (none is the
+whole image), and `[sources, labels]` flags for the classes that it knows. The last two are empty where all see all."""
+
+
+@subkernel
+def _could_see(sight: Sight, rows: np.ndarray, row: int, source: int, image: int) -> bool:
+    windows, starts, _ = sight
+    if not len(starts) or starts[source, image] == starts[source, image + 1]:
+        return True
+    for window in range(starts[source, image], starts[source, image + 1]):
+        holds_x = windows[window, 0] <= rows[row, X1] and rows[row, X2] <= windows[window, 2]
+        if holds_x and windows[window, 1] <= rows[row, Y1] and rows[row, Y2] <= windows[window, 3]:
+            return True
+    return False
+
+
+@subkernel
+def _average(rows: np.ndarray, voters: np.ndarray, shares: np.ndarray, n: int, mean: int) -> None:
+    """Put the mean of the `n` voters' boxes in row `mean`, as offsets from the first, which keeps twins exact."""
+    total = 0.0
+    for slot in range(n):
+        total += shares[slot]
+    for column in range(X1, Z2):
+        first, offset = rows[voters[0], column], 0.0
+        for slot in range(1, n):
+            offset += shares[slot] * (rows[voters[slot], column] - first)
+        rows[mean, column] = first + offset / total
+    rows[mean, Z2] = 1
+
+
+@subkernel
+def _decay_overlaps(index: Index, rows: np.ndarray, links: np.ndarray, start: int, stop: int, decay: float) -> None:
+    """Lower each fused box by its overlaps with better ones."""
+    n = build(index, rows, links[JOINED], start, stop)
+    for row in range(start, stop):
+        rows[row, WEIGHT] = 0  # From here on, the sum of those overlaps squared.
+    for row in range(start, stop):
+        if links[JOINED, row] == row:
+            for hit in range(near(index, rows, row, 0.0, n, AFTER)):
+                other = found(index, hit)
+                if rows[other, SCORE] != rows[row, SCORE]:
+                    overlap = iou(rows, row, other)
+                    rows[other if rows[other, SCORE] < rows[row, SCORE] else row, WEIGHT] += overlap * overlap
+    for row in range(start, stop):
+        if rows[row, WEIGHT]:
+            rows[row, SCORE] *= np.exp(-decay * rows[row, WEIGHT])
+
+
+@kernel
+def weighted_fusion(
+    rows: np.ndarray,
+    links: np.ndarray,
+    groups: np.ndarray,
+    n_groups: int,
+    index: Index,
+    weights: np.ndarray,
+    sight: Sight,
+    voters: np.ndarray,
+    values: np.ndarray,
+    iou_thr: float,
+    vote_thr: float,
+    sharpness: int,
+    strictness: float,
+    doubt: float,
+    decay: float,
+) -> None:
+    """Fuse each group. `voters` and `values` are `[2, sources]` room, and the last row of `rows` is spare."""
+    knows, mean = sight[2], len(rows) - 1
+    cluster, slot_of_source, shares, overlaps = voters[0], voters[1], values[0], values[1]
+    for source in range(len(weights)):
+        slot_of_source[source] = -1
+    for group in range(n_groups):
+        image, start, stop = groups[GROUP_IMAGE, group], groups[GROUP_START, group], groups[GROUP_START, group + 1]
+        for row in range(start, stop):
+            if not _could_see(sight, rows, row, int64(rows[row, SOURCE]), image):
+                links[JOINED, row] = -1  # Cut by the border of a tile.
+        n_indexed = build(index, rows, links[JOINED], start, stop)
+        for seed in range(start, stop):
+            if links[JOINED, seed] != seed:
+                continue
+            # Each other source sends the box with the best product of overlap and score.
+            n, cluster[0], shares[0], overlaps[0] = 1, seed, np.inf, 1
+            slot_of_source[int64(rows[seed, SOURCE])] = 0
+            for hit in range(near(index, rows, seed, vote_thr, n_indexed, AFTER)):
+                row = found(index, hit)
+                overlap, source = iou(rows, seed, row), int64(rows[row, SOURCE])
+                if overlap <= (vote_thr if links[LENT, row] < 0 else iou_thr):
+                    continue
+                slot, merit = slot_of_source[source], overlap * (rows[row, SCORE] + TINY)
+                if slot < 0:
+                    slot, n = n, n + 1
+                elif merit < shares[slot] or (merit == shares[slot] and row > cluster[slot]):
+                    continue
+                slot_of_source[source], cluster[slot], shares[slot], overlaps[slot] = slot, row, merit, overlap
+
+            # The mean by score, then again by score and by agreement with that first mean.
+            for slot in range(n):
+                shares[slot] = TINY - rows[cluster[slot], RANK]
+            _average(rows, cluster, shares, n, mean)
+            if n > 1:
+                for slot in range(n):
+                    shares[slot] *= (iou(rows, mean, cluster[slot]) + 1e-3) ** sharpness
+                _average(rows, cluster, shares, n, mean)
+
+            support = electorate = 0.0
+            for slot in range(n):
+                row = cluster[slot]
+                support -= rows[row, RANK] * iou(rows, mean, row)
+                if overlaps[slot] > iou_thr:
+                    links[JOINED, row] = seed
+                    remove(index, row)
+                elif slot:  # A near miss has voted, and stays as a runner-up.
+                    links[LENT, row] = seed
+            label = int64(rows[seed, LABEL])
+            for source in range(len(weights)):
+                knows_label = not len(knows) or knows[source, label]
+                if slot_of_source[source] >= 0 or (knows_label and _could_see(sight, rows, mean, source, image)):
+                    electorate += weights[source]
+                slot_of_source[source] = -1
+
+            # The odds of the best score, times the share of the possible support that it won.
+            best = rows[seed, SCORE]
+            if support < best * electorate * (1 - 1e-12):
+                won = (support / (best * electorate)) ** strictness
+                rows[seed, SCORE] = best * won / (best * won + 1 - best + doubt * (1 - won) + TINY)
+            for column in range(X1, Z2):
+                rows[seed, column] = rows[mean, column]
+        if decay and stop - start > 1:
+            _decay_overlaps(index, rows, links, start, stop, decay)

@@ -1,0 +1,49 @@
+"""Maps between pixel frames, as 3×3 matrices on `(x, y, 1)`, and the cutting of a frame into windows."""
+
+import math
+
+import numpy as np
+
+Size = tuple[int, int]
+"""`(width, height)`."""
+Window = tuple[int, int, int, int]
+"""`x1, y1, x2, y2`."""
+
+
+def affine(zoom: tuple[float, float] = (1, 1), shift: tuple[float, float] = (0, 0)) -> np.ndarray:
+    """The map that zooms, then shifts."""
+    return np.array([[zoom[0], 0, shift[0]], [0, zoom[1], shift[1]], [0, 0, 1]], np.float64)
+
+
+def stretch(old: Size, new: Size) -> np.ndarray:
+    """The map from a frame of size `old` to the same picture resized to `new`."""
+    return affine((new[0] / old[0], new[1] / old[1]))
+
+
+def map_boxes(boxes: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """`[N, 4]` boxes through one matrix or `[N, 3, 3]` of them. The maps must keep edges parallel to the axes."""
+    xs, ys = boxes[:, 0::2], boxes[:, 1::2]
+    new_xs, new_ys = (
+        row[..., 0:1] * xs + row[..., 1:2] * ys + row[..., 2:3] for row in (matrices[..., 0, :], matrices[..., 1, :])
+    )
+    first, second = (np.column_stack([new_xs[:, corner], new_ys[:, corner]]) for corner in (0, 1))
+    return np.hstack([np.minimum(first, second), np.maximum(first, second)])
+
+
+def _count_spans(length: int, span: int, overlap: float) -> int:
+    return max(0, math.ceil((length - span) / (span * (1 - overlap)))) + 1
+
+
+def count_windows(size: Size, window: Size, overlap: float) -> int:
+    """`len(windows(size, window, overlap))`, without making them."""
+    return _count_spans(size[0], window[0], overlap) * _count_spans(size[1], window[1], overlap)
+
+
+def windows(size: Size, window: Size, overlap: float) -> list[Window]:
+    """The fewest evenly spread windows that cover `size` and share at least `overlap` of their side."""
+    width, height = min(window[0], size[0]), min(window[1], size[1])
+    lefts, tops = (
+        np.linspace(0, length - span, _count_spans(length, span, overlap)).round().astype(int).tolist()
+        for length, span in zip(size, (width, height))
+    )
+    return [(left, top, left + width, top + height) for top in tops for left in lefts]

@@ -1,0 +1,80 @@
+"""The learner for object detection."""
+
+import random
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from fastcore.foundation import L
+from fastcore.meta import delegates
+from torch import nn
+
+from ..adapters import Decode, Stats
+from ..detections import Detections, DetectionSet
+from ..views import View
+from .inference import Inference, detector_of, run_views
+from .training import DetectionCallback, backbone_and_head, model_loss
+from .validation import PlainDetections
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class DetectionLearner(Learner):
+    """A `Learner` whose `get_preds`, `predict` and `show_results` speak in boxes. `detection_learner` makes one."""
+
+    classes: list[str] | None
+    decode: Decode | None
+    stats: Stats | None
+
+    def get_preds(self, ds_idx: int = 1, dl: Any = None, items: Any = None) -> tuple[DetectionSet, DetectionSet | None]:
+        """`(preds, targs)` for `items`, `dl` or the loader `ds_idx`: what `tta_wbf` gives, without augmentation."""
+        (preds,), targs = run_views(self, ds_idx, dl, items, [View()], None)
+        return preds, targs
+
+    def predict(self, item: Any) -> Detections:
+        """The detections in one file, PIL image or array, in its own pixels and sorted by score."""
+        (preds,), _ = Inference(self, self.dls.valid, [item], [View()], None).run_some([0])
+        return preds[0]
+
+    def show_results(
+        self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, **kwargs: Any
+    ) -> "Figure":
+        """Draw the predictions on `max_n` images, and the truth dashed. `kwargs` go to `DetectionSet.show`."""
+        inference = Inference(self, self.dls[ds_idx] if dl is None else dl, None, [View()], None)
+        n_images = len(inference.source)
+        indices = random.sample(range(n_images), min(max_n, n_images)) if shuffle else range(n_images)[:max_n]
+        (preds,), targs = inference.run_some(indices)
+        return preds.show(targs, max_n=max_n, **kwargs)
+
+
+@delegates(Learner.__init__)
+def detection_learner(
+    dls: DataLoaders,
+    model: nn.Module,
+    classes: Sequence[str] | None = None,
+    decode: Decode | None = None,
+    stats: Stats | None = None,
+    **kwargs: Any,
+) -> DetectionLearner:
+    """Build a learner that trains, validates and predicts with a torchvision or transformers detector.
+
+    Args:
+        dls: Images, boxes and labels, as `DetectionDataLoaders` or a `DataBlock` with `n_inp=1` gives them.
+        model: The detector. Any other that `tta_wbf` understands predicts too, and trains with a `loss_func`.
+        classes: The names of the model's outputs, to match a pretrained head to the vocab by name, such as
+            torchvision's `weights.meta['categories']`. transformers' models bring their own.
+        decode: For a model whose output is not understood: `decode(output, images)` gives a list of `Detections`.
+        stats: The `(mean, std)` that the model's input is normalised by, if not the usual ones of its family.
+        kwargs: Passed to `Learner`. The default `splitter` parts the backbone from the rest.
+    """
+    if getattr(dls, "n_inp", 1) != 1:
+        raise ValueError(f"`dls` has n_inp={dls.n_inp}, so its boxes count as input; pass `n_inp=1` to the `DataBlock`")
+    defaults = {"loss_func": model_loss, "splitter": backbone_and_head}
+    options = {**kwargs, **{name: kwargs.get(name) or value for name, value in defaults.items()}}
+    options["cbs"] = [DetectionCallback(), PlainDetections(), *L(kwargs.get("cbs"))]
+    learn = DetectionLearner(dls, model, **options)
+    learn.classes, learn.decode, learn.stats = None if classes is None else list(classes), decode, stats
+    detector_of(learn)  # A head that does not fit the vocab is refused now, and not after an epoch.
+    return learn

@@ -1,0 +1,81 @@
+"""Callbacks that show a learner's metrics the detections and targets of the original images."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from fastai.callback.core import Callback
+from fastai.learner import Recorder
+from fastai.torch_core import find_bs
+from fastcore.meta import delegates
+
+from ..adapters import Decode
+from ..distributed import shard_start
+from ..fusion import check_options, fuse
+from ..views import View, as_views
+from .inference import Inference
+
+
+class _OriginalPixels(Callback):
+    """After each validation batch and its loss, puts `DetectionSet`s in `learn.pred` and `learn.yb`.
+
+    They are of as many images as the batch had, taken from the data set in order.
+    """
+
+    order, run_train = Recorder.order - 1, False
+    _stateattrs = ("inference",)
+    tta_views: list[View]
+    tta_decode: Decode | None = None
+    fusion: dict[str, Any]
+
+    def is_needed(self) -> bool:
+        return True
+
+    def before_validate(self) -> None:
+        self.inference: Inference | None = None
+        self.n_done = 0
+
+    def after_batch(self) -> None:
+        if not self.is_needed():
+            return
+        if self.inference is None:
+            self.inference = Inference(self.learn, self.dl, None, self.tta_views, self.tta_decode)
+        start, n_images = shard_start(self.dl) + self.n_done, find_bs(self.xb)
+        self.n_done += n_images
+        indices = [index % len(self.inference.source) for index in range(start, start + n_images)]
+        sources, targs = self.inference.run_some(indices)
+        self.learn.pred, self.learn.yb = fuse(sources, **self.fusion), () if targs is None else (targs,)
+
+    def after_validate(self) -> None:
+        self.inference = None
+
+
+class WBFCallback(_OriginalPixels):
+    """Validate with test-time augmentation: metrics see the predictions of `tta_wbf`, as `DetectionSet`s.
+
+    Use it as `learn.validate(cbs=WBFCallback())`, or in `fit`. The validation loss stays that of the plain batches.
+    `views`, `decode` and the options of `fuse` are those of `tta_wbf`.
+    """
+
+    @delegates(fuse, but=["sources"])
+    def __init__(self, views: Iterable[View] | None = None, decode: Decode | None = None, **kwargs: Any) -> None:
+        self.tta_views, self.tta_decode, self.fusion = as_views(views), decode, kwargs
+        check_options(len(self.tta_views), **kwargs)
+
+    def is_needed(self) -> bool:
+        return "gather_preds" not in vars(self.learn)
+
+    def after_pred(self) -> None:
+        # A learner made only to predict has the loss that fastai guesses from its blocks, which cannot take boxes.
+        if not callable(self.loss_func) or self.loss_func is getattr(self.dls.train_ds, "loss_func", None):
+            self.learn.yb, self.learn.loss = (), torch.tensor(torch.nan)
+
+
+class PlainDetections(_OriginalPixels):
+    """Gives a `detection_learner`'s metrics the predictions of `get_preds`, unless a `WBFCallback` gives fused ones."""
+
+    def __init__(self) -> None:
+        self.tta_views, self.fusion = [View()], {}
+
+    def is_needed(self) -> bool:
+        return bool(self.metrics) and not any(isinstance(cb, WBFCallback) for cb in self.cbs)

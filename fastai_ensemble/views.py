@@ -1,0 +1,150 @@
+"""The ways in which test-time augmentation looks at an image."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .geometry import Size, affine, count_windows
+
+MAX_VIEWS = 10_000
+"""The most forward passes that one image may take."""
+MAX_SCALE = 10
+_FLIPS_OF_AXES = {"": [""], "h": ["", "h"], "v": ["", "v"], "hv": ["", "h", "v", "hv"], "vh": ["", "h", "v", "hv"]}
+
+
+def _check_type(name: str, value: Any, kind: type, wanted: str) -> None:
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise TypeError(f"`{name}` holds {value!r}; pass {wanted}")
+
+
+@dataclass(frozen=True)
+class View:
+    """One look at an image, and so one source for fusion.
+
+    Args:
+        flip: The axes to mirror: `''`, `'h'` (left to right), `'v'` (top to bottom) or `'hv'`.
+        scale: The magnification, where 1 is the loader's own.
+        rot90: Whether to turn the image a quarter, anticlockwise, after the flip.
+        tile: Look at crops of this many original pixels, and not at the whole image.
+        overlap: The least share of a tile's side that its neighbour covers too.
+    """
+
+    flip: str = ""
+    scale: float = 1.0
+    rot90: bool = False
+    tile: int | None = None
+    overlap: float = 0.2
+
+    def __post_init__(self) -> None:
+        if self.flip not in ("", "h", "v", "hv"):
+            raise ValueError(f"`flip` is {self.flip!r}; pass '', 'h', 'v' or 'hv'")
+        _check_type("scales", self.scale, Real, "numbers, such as (0.8, 1, 1.2)")
+        if not 0 < self.scale <= MAX_SCALE:
+            raise ValueError(
+                f"`scales` holds {self.scale}; a scale multiplies the loader's size, so keep it above 0 and at most "
+                f"{MAX_SCALE}"
+            )
+        _check_type("rot90", self.rot90, bool, "True or False")
+        if self.tile is not None:
+            _check_type("tile", self.tile, Integral, "a whole number of pixels, or None")
+            if self.tile < 1:
+                raise ValueError(f"`tile` is {self.tile}; pass a positive number of pixels, or None")
+        _check_type("overlap", self.overlap, Real, "a number")
+        if not 0 <= self.overlap < 1:
+            raise ValueError(f"`overlap` is {self.overlap}; pass a share of the tile, from 0 to under 1")
+
+    def orient(self, images: Tensor) -> Tensor:
+        """Flip and turn `[..., H, W]` images."""
+        if self.flip:
+            images = images.flip([{"h": -1, "v": -2}[axis] for axis in self.flip])
+        return images.rot90(1, (-2, -1)) if self.rot90 else images
+
+    def unorient(self, size: Size) -> np.ndarray:
+        """The map from the pixels of `orient(images)` back to those of `images`, which are of `size`."""
+        (width, height), mirrored, upended = size, "h" in self.flip, "v" in self.flip
+        unflip = affine((-1 if mirrored else 1, -1 if upended else 1), (width * mirrored, height * upended))
+        return unflip @ np.array([[0, -1, width], [1, 0, 0], [0, 0, 1]]) if self.rot90 else unflip
+
+    def passes(self, size: Size) -> int:
+        """The number of crops that this view takes of an image of `size`."""
+        return 1 if self.tile is None else count_windows(size, (self.tile, self.tile), self.overlap)
+
+    def __str__(self) -> str:
+        parts = [f"×{self.scale:g}", self.flip and f"{self.flip}-flip", self.rot90 and "rot90"]
+        return " ".join(part for part in [*parts, self.tile and f"tiles of {self.tile}"] if part)
+
+
+class Views(Sequence[View]):
+    """Every combination of some flips, scales and turns, as a sequence of `View`s. The default is six views.
+
+    Args:
+        flips: The axes that may flip: `''`, `'h'`, `'v'` or `'hv'`. The unflipped image is always looked at.
+        scales: The magnifications, where 1 is the loader's own.
+        rot90: Whether to add each view turned a quarter. With `flips='hv'` that makes all eight symmetries.
+        tile: Add each view on crops of this many original pixels, for large images with small objects.
+        overlap: The least share of a tile's side that its neighbour covers too. Make it span your small objects.
+
+    `Views(flips='', scales=(1,))` is plain inference.
+    """
+
+    def __init__(
+        self,
+        flips: str = "h",
+        scales: float | Iterable[float] = (0.8, 1, 1.2),
+        rot90: bool = False,
+        tile: int | None = None,
+        overlap: float = 0.2,
+    ) -> None:
+        _check_type("flips", flips, str, "'', 'h', 'v' or 'hv'")
+        if flips not in _FLIPS_OF_AXES:
+            raise ValueError(f"`flips` is {flips!r}; name the axes that may flip: '', 'h', 'v' or 'hv'")
+        _check_type("rot90", rot90, bool, "True or False")
+        scales = tuple(itertools.islice(scales, MAX_VIEWS + 1)) if isinstance(scales, Iterable) else (scales,)
+        if not scales:
+            raise ValueError("`scales` is empty; pass at least one, such as (1,)")
+        self.flips, self.scales, self.rot90, self.tile, self.overlap = flips, scales, rot90, tile, overlap
+        tiles, turns = dict.fromkeys([None, tile]), dict.fromkeys([False, rot90])
+        if len(tiles) * len(scales) * len(turns) * len(_FLIPS_OF_AXES[flips]) > MAX_VIEWS:
+            raise ValueError(f"`scales` makes over {MAX_VIEWS:,} views of an image; pass fewer scales")
+        combinations = itertools.product(tiles, dict.fromkeys(scales), turns, _FLIPS_OF_AXES[flips])
+        self._views = [View(flip, scale, turn, side, overlap) for side, scale, turn, flip in combinations]
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._views[index]
+
+    def __repr__(self) -> str:
+        tiling = "" if self.tile is None else f", tile={self.tile}, overlap={self.overlap}"
+        return f"Views(flips={self.flips!r}, scales={self.scales}, rot90={self.rot90}{tiling})"
+
+
+def as_views(views: Iterable[View] | View | None) -> list[View]:
+    """What a user passed as `views=`, as a list."""
+    if views is None:
+        return list(Views())
+    listed = list(itertools.islice(views, MAX_VIEWS + 1)) if isinstance(views, Iterable) else [views]
+    for view in listed:
+        _check_type("views", view, View, "`Views(...)` or a list of `View`s")
+    if not 0 < len(listed) <= MAX_VIEWS:
+        raise ValueError(f"`views` holds {'too many' if listed else 'no'} views; pass from 1 to {MAX_VIEWS:,}")
+    return listed
+
+
+def check_passes(views: list[View], size: Size) -> None:
+    """Refuse tiles so small or so overlapping that an image of `size` would take absurdly many passes."""
+    passes = Counter({index: view.passes(size) for index, view in enumerate(views)})
+    if passes.total() > MAX_VIEWS:
+        worst = views[passes.most_common(1)[0][0]]
+        raise ValueError(
+            f"`tile={worst.tile}` with `overlap={worst.overlap}` makes {passes.total():,} views of a "
+            f"{size[0]}×{size[1]} image, and the limit is {MAX_VIEWS:,}; use a larger `tile`, a smaller `overlap`, "
+            "or fewer flips and scales"
+        )

@@ -1,0 +1,89 @@
+"""Tiny detectors of every supported family, with random weights."""
+
+import transformers
+from scenes import CLASSES
+from torch import nn
+from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
+from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
+from torchvision.models.detection.ssd import SSD
+from torchvision.ops import MultiScaleRoIAlign
+
+
+def backbone():
+    layers = nn.Sequential(nn.Conv2d(3, 32, 8, 8), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 32, 3, 2, 1))
+    layers.out_channels = 32
+    return layers
+
+
+def faster_rcnn(n_classes=4):
+    anchors, pool = AnchorGenerator(((24, 48),), ((1.0,),)), MultiScaleRoIAlign(["0"], 2, 1)
+    options = {"rpn_anchor_generator": anchors, "box_roi_pool": pool, "box_batch_size_per_image": 16}
+    return FasterRCNN(backbone(), n_classes, 96, 200, **options)
+
+
+def retinanet(n_classes=4):
+    anchors = AnchorGenerator(((24, 48),), ((1.0,),))
+    return RetinaNet(backbone(), n_classes, 96, 200, anchor_generator=anchors, score_thresh=0)
+
+
+def fcos(n_classes=4):
+    return FCOS(backbone(), n_classes, 96, 200, anchor_generator=AnchorGenerator(((16,),), ((1.0,),)), score_thresh=0)
+
+
+def ssd(n_classes=4):
+    layers = backbone()
+    layers.out_channels = [32]
+    return SSD(layers, DefaultBoxGenerator([[2]], scales=[0.2, 0.4]), (96, 96), n_classes)
+
+
+def _names(classes):
+    return {"num_labels": classes} if isinstance(classes, int) else {"id2label": dict(enumerate(classes))}
+
+
+_SMALL = {
+    "d_model": 32,
+    "num_queries": 8,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
+    "encoder_ffn_dim": 32,
+    "decoder_ffn_dim": 32,
+}
+_RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16, 32, 32], "depths": [1] * 4, "layer_type": "basic"}
+
+
+def _detr_like(family, stages=(4,), **options):
+    def build(classes=CLASSES):
+        resnet = transformers.ResNetConfig(out_indices=list(stages), **_RESNET)
+        config = getattr(transformers, f"{family}Config")(
+            backbone_config=resnet, **_SMALL, **_names(classes), **options
+        )
+        return getattr(transformers, f"{family}ForObjectDetection")(config)
+
+    return build
+
+
+def rt_detr(classes=CLASSES):
+    resnet = transformers.RTDetrResNetConfig(out_indices=[2, 3, 4], **_RESNET)
+    widths = {"encoder_hidden_dim": 32, "encoder_in_channels": [16, 32, 32], "decoder_in_channels": [32] * 3}
+    options = {**_SMALL, "num_denoising": 4, **widths, **_names(classes)}
+    return transformers.RTDetrForObjectDetection(transformers.RTDetrConfig(backbone_config=resnet, **options))
+
+
+def yolos(classes=CLASSES):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = transformers.YolosConfig(image_size=[96, 96], num_detection_tokens=8, **sizes, **_names(classes))
+    return transformers.YolosForObjectDetection(config)
+
+
+detr = _detr_like("Detr")
+FAMILIES = {
+    "Faster R-CNN": faster_rcnn,
+    "RetinaNet": retinanet,
+    "FCOS": fcos,
+    "SSD": ssd,
+    "DETR": detr,
+    "Conditional DETR": _detr_like("ConditionalDetr"),
+    "Deformable DETR": _detr_like("DeformableDetr", (2, 3, 4)),
+    "RT-DETR": rt_detr,
+    "YOLOS": yolos,
+}

@@ -1,0 +1,175 @@
+"""Reading annotation files into loaders."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from fastai.vision.all import RandomResizedCrop, Resize, aug_transforms
+from oracles import pycocotools_stats
+from PIL import Image, ImageOps
+from scenes import SCENES, VOCAB, Reader, assert_finds, coco_document, paint, read_rectangles, write_coco, write_scenes
+
+from fastai_ensemble import DetectionDataLoaders, MeanAP, ResizeShorter, detection_learner, mean_ap
+from fastai_ensemble.learner.batches import batch_targets
+
+
+def results_of(dls):
+    return detection_learner(dls, Reader()).get_preds()
+
+
+def read(folder, document=None):
+    return DetectionDataLoaders.from_coco(*write_coco(folder, document=document), valid_pct=1)
+
+
+@pytest.mark.parametrize(
+    "tfms",
+    [
+        {},
+        {"item_tfms": ResizeShorter(64)},
+        {"item_tfms": Resize(128, "squish")},
+        {"item_tfms": [ResizeShorter(64), type("Crop", (Resize,), {"order": 3})(64, "squish")]},
+        {"item_tfms": RandomResizedCrop(128, min_scale=0.5)},
+        {"batch_tfms": aug_transforms(max_rotate=0, max_warp=0, max_lighting=0, pad_mode="zeros"), "num_workers": 2},
+    ],
+)
+def test_training_boxes_lie_on_their_objects(tmp_path, tfms):
+    scenes = [*SCENES, ((90, 90), {}), ((90, 90), {})]
+    options = {"valid_pct": 0, "bs": 2, "num_workers": 0, **tfms}
+    dls = DetectionDataLoaders.from_coco(*write_coco(tmp_path, scenes), **options)
+    assert list(dls.vocab) == VOCAB and len(dls.train_ds) == 6
+    for images, boxes, labels in [*dls.train, *dls.train]:
+        assert labels.dtype == torch.int64
+        for image, target in zip(torch.Tensor(images), batch_targets(images, boxes, labels, VOCAB)):
+            painted = read_rectangles(image)
+            for box, label in zip(painted["boxes"], painted["labels"]):
+                assert torch.allclose(target["boxes"][target["labels"] == label][0], box, atol=2)
+    dls.show_batch()
+
+
+def test_the_split_is_seeded_and_new_images_load(tmp_path):
+    first, second = (DetectionDataLoaders.from_coco(*write_coco(tmp_path), valid_pct=0.5, seed=3) for _ in range(2))
+    assert list(first.valid_ds.items) == list(second.valid_ds.items) and len(first.train) == 1
+    assert first.test_dl(write_scenes(tmp_path)).one_batch()[0].shape == (4, 3, 190, 240)
+
+
+def test_crowds_and_boxes_without_width_score_as_in_pycocotools(tmp_path):
+    document = coco_document()
+    document["annotations"][0] |= {"iscrowd": 1, "bbox": [0, 0, 100, 100]}
+    document["annotations"][3] |= {"bbox": [13.5, 141.25, 27.0, 41.5], "area": 500.0}
+    document["annotations"].append(document["annotations"][1] | {"id": 99, "bbox": [5, 5, 0, 10], "area": 0})
+    dls = read(tmp_path, document)
+    assert len(dls.valid_ds[0][1]) == 2  # The crowd is no object to train on.
+    preds, targs = results_of(dls)
+    preds.save(tmp_path / "found.json")
+    expected, result = pycocotools_stats(tmp_path / "instances.json", tmp_path / "found.json"), mean_ap(preds, targs)
+    assert [result.map, result.ap50, result.ap75, result.ap_small, result.ap_medium] == pytest.approx(expected[:5])
+    assert detection_learner(dls, Reader(), metrics=MeanAP()).validate()[1] == pytest.approx(expected[0])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_coco_files_as_people_save_them(tmp_path, encoding):
+    write_scenes(tmp_path)
+    (tmp_path / "größe").mkdir()
+    (tmp_path / "scene0.png").rename(tmp_path / "größe" / "写真.png")
+    document = coco_document()
+    document["images"][0] = {"id": "first", "file_name": "größe\\写真.png"}
+    document["categories"].append({"id": 0, "name": "red"})
+    for record in document["annotations"]:
+        record["image_id"] = "first" if record["image_id"] == 100 else str(record["image_id"])
+        del record["area"], record["iscrowd"]
+    text = json.dumps(document, indent=1, ensure_ascii=False).replace("\n", "\r\n")
+    (tmp_path / "a.json").write_bytes(text.encode(encoding))
+    _, targs = results_of(DetectionDataLoaders.from_coco(str(tmp_path / "a.json"), str(tmp_path), valid_pct=1))
+    assert_finds(targs, tolerance=0)
+    assert targs.catalog.image_ids[0] == "first" and targs.catalog.category_ids == [None, 10, 20, 30]
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"), [("RGBA", "png"), ("P", "png"), ("CMYK", "jpg"), ("L", "png"), ("I;16", "png")]
+)
+def test_images_of_any_mode(tmp_path, mode, suffix):
+    dls, image = read(tmp_path), paint(*SCENES[0])
+    expected = image.convert("L").convert("RGB") if mode in ("L", "I;16") else image
+    saved = Image.fromarray(np.array(image.convert("L"), np.uint16) * 257) if mode == "I;16" else image.convert(mode)
+    saved.save(tmp_path / f"other.{suffix}", quality=100)
+    (batch,) = dls.test_dl([tmp_path / f"other.{suffix}"]).one_batch()
+    assert np.abs(batch[0].permute(1, 2, 0).numpy() * 255 - np.asarray(expected)).max() < 8
+
+
+def stored_sideways(image, orientation):
+    """The pixels that a camera would store for `image`, and their EXIF."""
+    exif = Image.Exif()
+    exif[0x0112] = {6: 8, 8: 6}.get(orientation, orientation)
+    image.info["exif"] = exif.tobytes()
+    stored = ImageOps.exif_transpose(image)
+    exif[0x0112] = orientation
+    return stored, exif
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+@pytest.mark.parametrize("labelled_as_stored", [False, True])
+def test_exif_rotation_gives_the_upright_frame(tmp_path, orientation, labelled_as_stored):
+    stored, exif = stored_sideways(paint(*SCENES[2]), orientation)
+    scene = SCENES[2]
+    if labelled_as_stored and orientation > 4:
+        box = read_rectangles(torch.tensor(np.array(stored)).permute(2, 0, 1))["boxes"][0].int().tolist()
+        scene = tuple(stored.size), {"green": box}
+    files = write_coco(tmp_path, [scene])
+    stored.save(tmp_path / "scene0.png", exif=exif)
+    for found in results_of(DetectionDataLoaders.from_coco(*files, valid_pct=1)):
+        assert_finds(found, SCENES[2:3], tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("section", "change", "error", "message"),
+    [
+        ("annotations", {"bbox": [1, 2, -3, 4]}, ValueError, r"annotations\[1\]: 'bbox' is \[1, 2, -3, 4\]"),
+        ("annotations", {"bbox": [1, 2, 3]}, ValueError, r"annotations\[1\]: 'bbox'"),
+        ("annotations", {"bbox": [float("nan"), 2, 3, 4]}, ValueError, "must be finite"),
+        ("annotations", {"image_id": 7}, ValueError, "'image_id' is 7"),
+        ("annotations", {"category_id": 7}, ValueError, "'category_id' is 7"),
+        ("images", {"id": 100}, ValueError, r"images\[1\]: the id 100 stands twice"),
+        ("images", {"file_name": "gone.png"}, FileNotFoundError, r"gone\.png"),
+        ("images", {"file_name": "instances.json"}, OSError, r"cannot read the image .*instances\.json"),
+        ("images", {"width": 220, "height": 380}, ValueError, r"scene1\.png is 220×380, but it is 110×190"),
+    ],
+)
+def test_a_faulty_coco_file_names_the_record(tmp_path, section, change, error, message):
+    document = coco_document()
+    document[section][1] |= change
+    with pytest.raises(error, match=message):
+        read(tmp_path, document)
+
+
+def write_voc(folder, scenes, edit=lambda text: text, encoding="utf-8"):
+    for file, (size, boxes) in zip(write_scenes(folder, scenes), scenes):
+        objects = "".join(
+            f"<object><name> {name}\n</name><part><name>hand</name><bndbox><xmin>1</xmin></bndbox></part>\n<bndbox>"
+            f"<ymax>{y2}.0</ymax><xmin>{x1}</xmin><ymin>{y1}</ymin><xmax>{x2}</xmax></bndbox></object>\n"
+            for name, (x1, y1, x2, y2) in boxes.items()
+        )
+        header = f"<filename>renämed.jpg</filename><size><width>{size[0]}</width><height>{size[1]}</height></size>"
+        file.with_suffix(".xml").write_bytes(edit(f"<annotation>\n{header}{objects}</annotation>").encode(encoding))
+    return folder, folder
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_voc_files_as_people_save_them(tmp_path, encoding):
+    scenes = [*SCENES, ((30, 40), {})]
+    folders = write_voc(tmp_path, scenes, lambda text: text.replace("\n", "\r\n"), encoding)
+    for found in results_of(DetectionDataLoaders.from_voc(*folders, valid_pct=1)):
+        assert_finds(found, scenes, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("</annotation>", "", "not valid XML"),
+        ("<xmin>4<", "<xmin>400<", "inverted"),
+        ("ymin>", "top>", "no <bndbox/ymin>"),
+    ],
+)
+def test_a_faulty_voc_file_is_named(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=rf"scene0\.xml: .*{message}"):
+        DetectionDataLoaders.from_voc(*write_voc(tmp_path, SCENES, lambda text: text.replace(old, new)))
