@@ -4,7 +4,7 @@ from .data import DetectionDataLoaders, ResizeShorter
 from .detections import Detections, DetectionSet
 from .evaluation import mean_ap
 from .fusion import fuse
-from .learner import MeanAP, WBFCallback, detection_learner
+from .learner import MeanAP, WBFCallback, detection_learner, ensemble_preds, ensemble_wbf
 from .plots import plot_pr_curves, show_before_after, show_fusion, show_members
 from .segmentation import (
     MacroF1,
@@ -19,6 +19,7 @@ from .segmentation import (
     seg_metrics,
     seg_scores,
 )
+from .tuning import compare_fusion, tune_fusion, view_budget
 from .views import View, Views
 
 __all__ = [
@@ -39,7 +40,10 @@ __all__ = [
     "WeightedF1",
     "WeightedPrecision",
     "WeightedRecall",
+    "compare_fusion",
     "detection_learner",
+    "ensemble_preds",
+    "ensemble_wbf",
     "fuse",
     "mean_ap",
     "plot_pr_curves",
@@ -48,4 +52,6 @@ __all__ = [
     "show_before_after",
     "show_fusion",
     "show_members",
+    "tune_fusion",
+    "view_budget",
 ]

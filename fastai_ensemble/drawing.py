@@ -6,7 +6,6 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from torch import Tensor
 
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442"]
@@ -18,17 +17,20 @@ def axes_or_new(ax: Axes | None, figsize: Any) -> Axes:
     return plt.subplots(figsize=figsize, layout="constrained")[1] if ax is None else ax
 
 
-def axes_grid(n: int, ncols: int | None, figsize: Any, aspect: float) -> tuple[Figure, list[Axes]]:
-    """`n` bare axes for images whose height is `aspect` times their width."""
+def axes_grid(n: int, ncols: int | None, figsize: Any, aspect: float) -> list[Axes]:
+    """`n` bare axes for images whose height is `aspect` times their width.
+
+    As in fastai, what draws a grid returns nothing: a notebook would show a returned figure twice.
+    """
     if n < 1:
         raise ValueError("there is no image to show; pass at least one, and a `max_n` above 0")
     ncols = ncols or min(n, max(2 if n == 4 else 3, math.isqrt(n)))
     nrows = math.ceil(n / ncols)
     figsize = figsize or (_PANEL_INCHES * ncols, (_PANEL_INCHES * min(aspect, 1.5) + 0.3) * nrows)
-    figure, axes = plt.subplots(nrows, ncols, figsize=figsize, squeeze=False, layout="constrained")
+    _, axes = plt.subplots(nrows, ncols, figsize=figsize, squeeze=False, layout="constrained")
     for ax in axes.flat:
         ax.set_axis_off()
-    return figure, list(axes.flat)[:n]
+    return list(axes.flat)[:n]
 
 
 def displayable(image: Any) -> np.ndarray:

@@ -58,19 +58,39 @@ def reaching(_: Any, blocks: Any, block: Any, *edges: Any) -> Any:
 
 @intrinsic
 def first_greatest(_: Any, values: Any, start: Any, n: Any) -> Any:
-    """The greatest of `values[start : start + min(n, LANES)]`, and its first place there.
+    """The greatest of the `n` entries of `values` from `start`, and its first place among them.
 
-    `values` is contiguous int32, and must go on for `LANES` entries from `start`.
+    `values` is contiguous int32, and must go on for `LANES` entries more.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        own = _load_lanes(builder, _element(context, builder, values, *arguments[:2]), _INT32)
-        n_lanes = _repeat(builder, builder.trunc(arguments[2], _INT32))
-        counts = builder.icmp_signed("<", own.type(list(range(LANES))), n_lanes)
-        own = builder.select(counts, own, own.type([-(2**31)] * LANES))
-        greatest = _call(builder, f"llvm.vector.reduce.smax.v{LANES}i32", _INT32, own)
-        places = _as_bits(builder, builder.icmp_signed("==", own, _repeat(builder, greatest)))
-        return context.make_tuple(builder, signature.return_type, [greatest, builder.cttz(places, ir.IntType(1)(1))])
+        array, first, count = arguments
+        lanes = ir.VectorType(_INT32, LANES)
+        lowest = lanes([-(2**31)] * LANES)
+
+        def load(offset: Any) -> Any:
+            return _load_lanes(builder, _element(context, builder, values, array, builder.add(first, offset)), _INT32)
+
+        # The last run of lanes may be part empty. The others are folded into it, and then searched from the back.
+        last = builder.and_(builder.sub(count, count.type(1)), count.type(-LANES))
+        n_used = _repeat(builder, builder.trunc(builder.sub(count, last), _INT32))
+        tail = builder.select(builder.icmp_signed("<", lanes(list(range(LANES))), n_used), load(last), lowest)
+        best = cgutils.alloca_once_value(builder, tail)
+        with cgutils.for_range_slice(builder, count.type(0), last, count.type(LANES)) as (offset, _):
+            builder.store(_call(builder, f"llvm.smax.v{LANES}i32", lanes, builder.load(best), load(offset)), best)
+        greatest = _call(builder, f"llvm.vector.reduce.smax.v{LANES}i32", _INT32, builder.load(best))
+        place = cgutils.alloca_once_value(builder, count.type(0))
+
+        def look(run: Any, offset: Any) -> None:
+            bits = _as_bits(builder, builder.icmp_signed("==", run, _repeat(builder, greatest)))
+            own = builder.add(offset, builder.cttz(bits, ir.IntType(1)(0)))
+            builder.store(builder.select(cgutils.is_not_null(builder, bits), own, builder.load(place)), place)
+
+        look(tail, last)
+        with cgutils.for_range_slice(builder, count.type(0), last, count.type(LANES)) as (step, _):
+            offset = builder.sub(builder.sub(last, step), count.type(LANES))
+            look(load(offset), offset)
+        return context.make_tuple(builder, signature.return_type, [greatest, builder.load(place)])
 
     return types.Tuple([types.int32, types.int64])(values, types.int64, types.int64), emit
 

@@ -8,19 +8,16 @@ import numpy as np
 from matplotlib import colors, patheffects
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import Tensor
 
 from .detections import Detections, DetectionSet
-from .detections.alignment import shared_catalog
+from .detections.alignment import shared_catalog, source_names
 from .detections.sets import first_class
 from .drawing import PALETTE, axes_grid, axes_or_new, displayable
 from .evaluation import mean_ap
 from .geometry import Size
 from .images import open_upright
-
-__all__ = ["plot_pr_curves", "show_before_after", "show_detections", "show_fusion", "show_members"]
 
 MIN_SCORE = 0.3
 _MAX_BOXES, _MAX_TAGS, _MAX_LEGEND = 2_000, 60, 12
@@ -69,7 +66,7 @@ def _legend(ax: Axes, entries: Sequence[tuple[str, dict[str, Any]]], **options: 
     if not entries:
         return
     halo = [patheffects.withStroke(linewidth=3, foreground="black", alpha=0.6)]
-    handles = [Line2D([], [], linewidth=1.8, path_effects=halo, **style) for _, style in entries]
+    handles = [Line2D([], [], **{"linewidth": 1.8, "path_effects": halo, **style}) for _, style in entries]
     options = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.06 * ax.axison), "ncols": 4, **options}
     legend = ax.legend(handles, [" "] * len(handles), fontsize=8, frameon=False, columnspacing=1, **options)
     for text, (name, _) in zip(legend.get_texts(), entries):  # Set afterwards: a name with a leading `_` is dropped.
@@ -89,7 +86,7 @@ def _show_truth(ax: Axes, truth: Detections | None) -> list[tuple[str, dict[str,
         return []
     style: dict[str, Any] = {"color": "white", "linestyle": (0, (2, 2))}
     _outline(ax, truth[~truth.crowd], linewidth=1.2, **style)
-    return [("truth", style)]
+    return [("truth", style | {"color": "0.5", "path_effects": []})]  # White would vanish on the page.
 
 
 def show_detections(
@@ -146,20 +143,19 @@ def _show_columns(
     ncols: int | None,
     figsize: Any,
     min_score: float,
-) -> Figure:
+) -> None:
     """A panel for each of the first images and each of `columns`."""
     sets, names = [*columns.values(), *([] if targs is None else [targs])], [*columns, "`targs`"]
     catalog = shared_catalog(sets, [name or "the predictions" for name in names])
     images = sets[0].described(**vars(catalog))[: max(0, max_n)]
     aspect = max((size[1] / size[0] for size in images.catalog.sizes if size), default=1)
-    figure, axes = axes_grid(len(images) * len(columns), ncols, figsize, aspect)
+    axes = axes_grid(len(images) * len(columns), ncols, figsize, aspect)
     panels = iter(axes)
     for index in range(len(images)):
         picture, truth = picture_of(images, index), None if targs is None else targs[index]
         for name, preds in columns.items():
             title = f"{_title_of(images, index)} {name}".strip()
             show_detections(preds[index], picture, truth, min_score, next(panels), title=title)
-    return figure
 
 
 def show_set(
@@ -169,9 +165,9 @@ def show_set(
     min_score: float = MIN_SCORE,
     ncols: int | None = None,
     figsize: Any = None,
-) -> Figure:
+) -> None:
     """A grid of `show_detections` for the first `max_n` images of a set."""
-    return _show_columns({"": preds}, targs, max_n, ncols, figsize, min_score)
+    _show_columns({"": preds}, targs, max_n, ncols, figsize, min_score)
 
 
 def show_before_after(
@@ -181,16 +177,9 @@ def show_before_after(
     max_n: int = 3,
     min_score: float = MIN_SCORE,
     figsize: Any = None,
-) -> Figure:
+) -> None:
     """The first `max_n` images of two sets side by side, such as one view and the fusion of all."""
-    return _show_columns({"before": before, "after": after}, targs, max_n, 2, figsize, min_score)
-
-
-def source_names(names: Sequence[Any] | None, n_sources: int) -> list[str]:
-    """`names` as text, or a number for each source."""
-    if names is not None and len(names) != n_sources:
-        raise ValueError(f"`names` has {len(names)} entries, but there are {n_sources} sources; pass one for each")
-    return [f"source {source}" for source in range(n_sources)] if names is None else [str(name) for name in names]
+    _show_columns({"before": before, "after": after}, targs, max_n, 2, figsize, min_score)
 
 
 def show_fusion(

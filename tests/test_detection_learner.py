@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import matplotlib.pyplot as plt
 import pytest
 import torch
 import transformers
@@ -67,7 +68,8 @@ def test_a_detector_learns_the_rectangles_from_a_data_block(tmp_path):
     learn.fine_tune(40, 1e-2, lr_mult=1, cbs=SaveModelCallback("ap50"))
     assert learn.validate()[1] > 0.9 and (tmp_path / "models" / "model.pth").exists()
     assert learn.validate(cbs=WBFCallback(Views("", (1, 1.1))))[0] == learn.validate()[0]
-    assert len(learn.show_results(max_n=2, min_score=0).axes) == 2
+    learn.show_results(max_n=2)
+    assert [bool(ax.images and ax.texts) for ax in plt.gcf().axes] == [True, True]
 
 
 def test_validation_gives_a_steady_loss_and_teaches_batch_norm_nothing(tmp_path):

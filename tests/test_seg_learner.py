@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -170,7 +171,8 @@ def test_names_stay_text_in_tables_and_plots(trained):
     for figure in (report.plot_classes().figure, report.plot_confusion_matrix().figure):
         figure.canvas.draw()  # The name with `$` would fail to parse as mathematics.
         assert any(CODES[2] in label.get_text() for label in figure.axes[0].get_yticklabels())
-    assert sum(len(ax.images) for ax in report.plot_worst(max_n=5).axes) == 10
+    report.plot_worst(max_n=5)
+    assert sum(len(ax.images) for ax in plt.gcf().axes) == 10
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,10 @@ def shared_catalog(sets: Sequence[DetectionSet], names: Sequence[str] | None = N
     known: list[Any] = [one.catalog.known_labels for one in sets]
     known_labels = None if None in known else sorted(set().union(*known))
     return Catalog(sizes, items, image_ids, vocab, category_ids, known_labels, pictures)
+
+
+def source_names(names: Sequence[Any] | None, n_sources: int) -> list[str]:
+    """`names` as text, or a number for each source."""
+    if names is not None and len(names) != n_sources:
+        raise ValueError(f"`names` has {len(names)} entries, but there are {n_sources} sources; pass one for each")
+    return [f"source {source}" for source in range(n_sources)] if names is None else [str(name) for name in names]

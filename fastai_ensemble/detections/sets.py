@@ -15,7 +15,6 @@ from .single import BACKGROUND, Columns, Detections, Origin
 
 if TYPE_CHECKING:
     import pandas as pd
-    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -294,11 +293,11 @@ class DetectionSet(Sequence[Detections]):
 
         return read_results(Path(path), like)
 
-    def show(self, targs: "DetectionSet | None" = None, max_n: int = 9, **kwargs: Any) -> "Figure":
-        """Draw the first `max_n` images with their boxes, and `targs` dashed. See `show_set` for the options."""
+    def show(self, targs: "DetectionSet | None" = None, max_n: int = 9, **kwargs: Any) -> None:
+        """Draw the first `max_n` images with their boxes, and `targs` dashed. Takes `min_score`, `ncols`, `figsize`."""
         from ..plots import show_set
 
-        return show_set(self, targs, max_n=max_n, **kwargs)
+        show_set(self, targs, max_n=max_n, **kwargs)
 
 
 def match_names(names: Sequence[str], vocab: Sequence[str]) -> list[int]:

@@ -172,7 +172,7 @@ class Detections:
         return [(source, int(box)) for source, joined in enumerate(per_source) for box in np.flatnonzero(joined)]
 
     def show(self, image: Any = None, ax: "Axes | None" = None, **kwargs: Any) -> "Axes":
-        """Draw the boxes, over `image` if given. See `show_detections` for the options."""
+        """Draw the boxes, over `image` if given. Takes `truth`, `min_score` (0.3), `figsize` and `title`."""
         from ..plots import show_detections
 
         return show_detections(self, image, ax=ax, **kwargs)

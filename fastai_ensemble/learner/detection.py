@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
@@ -16,9 +16,6 @@ from ..views import View
 from .inference import Inference, detector_of, run_views
 from .training import DetectionCallback, backbone_and_head, model_loss
 from .validation import PlainDetections
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class DetectionLearner(Learner):
@@ -40,13 +37,13 @@ class DetectionLearner(Learner):
 
     def show_results(
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, **kwargs: Any
-    ) -> "Figure":
+    ) -> None:
         """Draw the predictions on `max_n` images, and the truth dashed. `kwargs` go to `DetectionSet.show`."""
         inference = Inference(self, self.dls[ds_idx] if dl is None else dl, None, [View()], None)
         n_images = len(inference.source)
         indices = random.sample(range(n_images), min(max_n, n_images)) if shuffle else range(n_images)[:max_n]
         (preds,), targs = inference.run_some(indices)
-        return preds.show(targs, max_n=max_n, **kwargs)
+        preds.show(targs, max_n=max_n, **kwargs)
 
 
 @delegates(Learner.__init__)

@@ -147,10 +147,7 @@ def count_interleaved(
             for index in range(len(bits)):
                 ranks[index] = _rank(np.int32(bits[index]), sign_mask, infinity)
             for pixel in range(n_own):
-                top, winner = _LOWEST, 0
-                for channel in range(0, n_channels, LANES):
-                    rank, lane = first_greatest(ranks, pixel * n_channels + channel, n_channels - channel)
-                    top, winner = max(top, rank), channel + lane if rank > top else winner
+                top, winner = first_greatest(ranks, pixel * n_channels, n_channels)
                 classes[piece + pixel] = -1 if top == _NAN else winner
         if not _tally(targets[first : first + size], void, table, scratch):
             return False

@@ -16,7 +16,6 @@ from .void import Void
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _SCORES = ["precision", "recall", "f1", "iou"]
 _MAX_ROWS = 200
@@ -111,11 +110,11 @@ class SegmentationReport:
         """`confusion_matrix` as a heat map, in percent."""
         return report_plots.plot_confusion(self.confusion_matrix(max_n), ax, figsize)
 
-    def plot_worst(self, max_n: int = 9, ncols: int | None = None, figsize: Any = None) -> "Figure":
+    def plot_worst(self, max_n: int = 9, ncols: int | None = None, figsize: Any = None) -> None:
         """The images with the largest share of wrong pixels, which are marked."""
         if not self.worst:
             raise ValueError("the report kept no images; it needs masks for targets, and `n_worst` above 0")
-        return report_plots.plot_worst(self.worst[:max_n], ncols, figsize)
+        report_plots.plot_worst(self.worst[:max_n], ncols, figsize)
 
     def _summary(self) -> str:
         accuracy = self.counts.weighted("recall", "support")

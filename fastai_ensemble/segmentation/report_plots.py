@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from ..drawing import PALETTE, axes_grid, axes_or_new, displayable
 from .survey import WorstImage
@@ -40,12 +39,11 @@ def plot_confusion(shares: pd.DataFrame, ax: Axes | None, figsize: Any) -> Axes:
     return ax
 
 
-def plot_worst(images: list[WorstImage], ncols: int | None, figsize: Any) -> Figure:
+def plot_worst(images: list[WorstImage], ncols: int | None, figsize: Any) -> None:
     height, width = images[0].wrong.shape
-    figure, axes = axes_grid(len(images), ncols, figsize, height / width)
+    axes = axes_grid(len(images), ncols, figsize, height / width)
     for ax, (error, position, image, wrong) in zip(axes, images):
         extent = (0, wrong.shape[1], wrong.shape[0], 0)
         ax.imshow(displayable(image), cmap="gray", extent=extent)
         ax.imshow(wrong.numpy()[..., None] * np.array(_MARK), extent=extent, interpolation="nearest")
         ax.set_title(f"image {position}: {error:.1%} wrong", fontsize=10)
-    return figure

@@ -1,0 +1,108 @@
+"""Which views are worth their forward passes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from fastprogress.fastprogress import progress_bar
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from ..detections import DetectionSet
+from ..drawing import PALETTE, axes_or_new
+from ..evaluation import MAX_DETS
+from ..fusion import fuse
+from ..views import View, as_views
+from .scoring import Scorer, as_sources
+
+
+@dataclass(frozen=True)
+class ViewBudget:
+    """The outcome of `view_budget`."""
+
+    tried: pd.DataFrame
+    """Every combination that was scored: its `passes` an image, `mAP` and `views`."""
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The combinations that beat all cheaper ones."""
+        tried = self.tried.sort_values(["passes", "mAP"], ascending=[True, False])
+        return tried[tried["mAP"] > tried["mAP"].cummax().shift(fill_value=-1)].reset_index(drop=True)
+
+    def best(self, passes: float) -> list[View]:
+        """The best views that take at most `passes` forward passes an image, for `tta_wbf(views=...)`."""
+        table = self.table
+        if passes < table["passes"].min():
+            raise ValueError(f"`passes` is {passes}, and the cheapest view takes {table['passes'].min():g}")
+        return list(table[table["passes"] <= passes]["views"].iloc[-1])
+
+    def plot(self, ax: Axes | None = None, figsize: Any = None) -> Axes:
+        """mAP against forward passes, with the best combinations joined and named by what each adds."""
+        ax, table = axes_or_new(ax, figsize or (7.5, 4.5)), self.table
+        ax.plot(self.tried["passes"], self.tried["mAP"], ".", color="0.7", label="tried")
+        ax.plot(table["passes"], table["mAP"], "o-", color=PALETTE[0], label="best for the budget")
+        before: list[View] = []
+        for passes, score, views in table.head(10).itertuples(index=False):
+            changes = [f"+ {view}" for view in views if view not in before]
+            changes += [f"− {view}" for view in before if view not in views]
+            options = {"xytext": (-4, 6), "textcoords": "offset points", "ha": "right", "fontsize": 8}
+            ax.annotate("\n".join(changes), (passes, score), **options)  # type: ignore[arg-type]
+            before = views
+        ax.set(xlabel="forward passes an image", ylabel="mAP", xlim=(0, None))
+        ax.margins(y=0.1)
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+        ax.grid(alpha=0.3)
+        ax.legend(loc="lower right")
+        return ax
+
+    def __repr__(self) -> str:
+        table = self.table
+        rows = zip(table["passes"], table["mAP"], table["views"])
+        lines = [f"{passes:6.4g}  {score:.4f}  {', '.join(map(str, views))}" for passes, score, views in rows]
+        return "\n".join(["passes  mAP     views", *lines])
+
+
+def _mean_passes(view: View, source: DetectionSet) -> float:
+    sizes = [size for size in source.catalog.sizes if size is not None]
+    if view.tile is not None and not sizes:
+        raise ValueError(f"the source of the view '{view}' has no image sizes, so its tiles cannot be counted")
+    return float(np.mean([view.passes(size) for size in sizes])) if sizes else 1.0
+
+
+def view_budget(
+    sources: Iterable[DetectionSet],
+    targs: DetectionSet,
+    views: Iterable[View],
+    max_dets: int = MAX_DETS,
+    **fusion: Any,
+) -> ViewBudget:
+    """Find the best views for each number of forward passes, by adding the one that gains most for its passes.
+
+    The views are chosen and scored on the same images, so the scores run a little high.
+
+    Args:
+        sources: What `tta_preds(views=views)` gave.
+        targs: The truth for the same images.
+        views: The views of those sources, in their order. `tta_preds` without `views=` uses `Views()`.
+        max_dets: As in `mean_ap`.
+        fusion: Options of `fuse`, other than `weights`.
+    """
+    listed, views = as_sources(sources, targs), as_views(views)
+    if len(views) != len(listed):
+        raise ValueError(f"`views` has {len(views)} views for {len(listed)} sources; pass those that made them")
+    if "weights" in fusion:
+        raise TypeError("`weights` belong to one set of views; choose the views first, then tune their weights")
+    scorer, costs = Scorer(targs, max_dets=max_dets), [_mean_passes(*pair) for pair in zip(views, listed)]
+    tried, chosen, reached = [], [], 0.0  # type: ignore[var-annotated]
+    for _ in progress_bar(range(len(listed)), leave=False):
+        scores = {}
+        for candidate in sorted(set(range(len(listed))) - set(chosen)):
+            trial = [*chosen, candidate]
+            scores[candidate] = scorer(fuse([listed[index] for index in trial], **fusion))
+            tried.append((sum(costs[index] for index in trial), scores[candidate], [views[index] for index in trial]))
+        worth = {index: (score - reached) / (costs[index] if score > reached else 1) for index, score in scores.items()}
+        chosen.append(max(worth, key=worth.__getitem__))
+        reached = scores[chosen[-1]]
+    return ViewBudget(pd.DataFrame(tried, columns=["passes", "mAP", "views"]))
