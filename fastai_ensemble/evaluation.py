@@ -14,7 +14,7 @@ MAX_DETS = 100
 """COCO scores this many boxes per image and class."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class MeanAPResult:
     """COCO's figures, each in [0, 1], or NaN where the truth has no such object. `float()` gives `map`."""
 
@@ -27,13 +27,16 @@ class MeanAPResult:
     ap_large: float
     recall: float
     """Average recall, over the same thresholds and classes as `map`."""
-    per_class: dict[str, float] = field(repr=False)
+    per_class: dict[str, float] = field(repr=False, compare=False)
     """`map` for each class that the truth holds."""
     precision_curves: np.ndarray = field(repr=False, compare=False)
     """`[10 IoU thresholds, 101 recalls, classes]` precisions, with the classes in the order of `per_class`."""
 
     def __float__(self) -> float:
         return self.map
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(self.map, digits)
 
     def __format__(self, spec: str) -> str:
         return format(self.map, spec) if spec else repr(self)

@@ -34,7 +34,7 @@ def id_key(value: Any) -> str:
 
 def corners(bbox: Any) -> list[float]:
     """COCO's `[x, y, width, height]` as `x1, y1, x2, y2`."""
-    if not isinstance(bbox, list) or len(bbox) != 4:
+    if not isinstance(bbox, list) or len(bbox) != 4 or None in bbox:
         raise ValueError(f"'bbox' is {bbox!r}, and must be [x, y, width, height]")
     x, y, width, height = map(float, bbox)
     if not (width >= 0 and height >= 0 and abs(x) + abs(y) + width + height < 1e30):

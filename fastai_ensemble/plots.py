@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .detections import Detections, DetectionSet
 from .detections.alignment import shared_catalog, source_names
-from .detections.sets import first_class
+from .detections.vocab import first_class
 from .drawing import PALETTE, axes_grid, axes_or_new, displayable
 from .evaluation import mean_ap
 from .geometry import Size

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from fastai.vision.all import RandomResizedCrop, Resize, aug_transforms
+from fastai.vision.all import RandomResizedCrop, Resize, aug_transforms, load_learner
 from oracles import pycocotools_stats
 from PIL import Image, ImageOps
 from scenes import SCENES, VOCAB, Reader, assert_finds, coco_document, paint, read_rectangles, write_coco, write_scenes
@@ -65,6 +65,29 @@ def test_crowds_and_boxes_without_width_score_as_in_pycocotools(tmp_path):
     expected, result = pycocotools_stats(tmp_path / "instances.json", tmp_path / "found.json"), mean_ap(preds, targs)
     assert [result.map, result.ap50, result.ap75, result.ap_small, result.ap_medium] == pytest.approx(expected[:5])
     assert detection_learner(dls, Reader(), metrics=MeanAP()).validate()[1] == pytest.approx(expected[0])
+
+
+def test_a_second_annotation_file_is_matched_by_name(tmp_path):
+    train, document = read(tmp_path), coco_document()
+    document["categories"] = [{"id": 30, "name": "red"}, {"id": 10, "name": "dog"}, {"id": 20, "name": "green"}]
+    valid = read(tmp_path, document).valid  # Its blue rectangles are dogs, which the model has never heard of.
+    learn = detection_learner(train, Reader(), metrics=MeanAP())
+    preds, targs = learn.tta_wbf(dl=valid)
+    assert mean_ap(preds, targs).per_class == {"green": 1, "red": 1, "dog": 0}
+    assert preds.vocab == [*VOCAB, "dog"] and preds.catalog.category_ids == [None, None, 20, 30, 10]
+    assert learn.validate(dl=valid)[1] == pytest.approx(2 / 3)
+    (target, *_) = batch_targets(*valid.one_batch(), VOCAB, list(valid.vocab))
+    assert [VOCAB[label] for label in target["labels"]] == ["red", "green"]
+
+
+def test_new_images_keep_the_annotation_files_ids_also_after_export(tmp_path):
+    learn, file = detection_learner(read(tmp_path), Reader(accepts=max)), tmp_path / "scene2.png"
+    learn.export(tmp_path / "export.pkl")
+    for own, image_id in ((learn, 102), (load_learner(tmp_path / "export.pkl"), 0)):
+        own.tta_wbf(items=[file])[0].save(tmp_path / "found.json")
+        (record,) = json.loads((tmp_path / "found.json").read_text())
+        assert (record["image_id"], record["category_id"]) == (image_id, 20)
+    assert_finds([learn.predict(Image.open(file))], SCENES[2:3])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -129,6 +152,7 @@ def test_exif_rotation_gives_the_upright_frame(tmp_path, orientation, labelled_a
         ("annotations", {"bbox": [float("nan"), 2, 3, 4]}, ValueError, "must be finite"),
         ("annotations", {"image_id": 7}, ValueError, "'image_id' is 7"),
         ("annotations", {"category_id": 7}, ValueError, "'category_id' is 7"),
+        ("categories", {"name": None}, ValueError, "the category 20 has no name"),
         ("images", {"id": 100}, ValueError, r"images\[1\]: the id 100 stands twice"),
         ("images", {"file_name": "gone.png"}, FileNotFoundError, r"gone\.png"),
         ("images", {"file_name": "instances.json"}, OSError, r"cannot read the image .*instances\.json"),

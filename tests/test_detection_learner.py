@@ -23,6 +23,7 @@ from scenes import SCENES, VOCAB, Reader, assert_finds, block_dls, paint, write_
 from torchvision.transforms.functional import normalize, to_tensor
 
 from fastai_ensemble import DetectionDataLoaders, DetectionSet, MeanAP, Views, WBFCallback, detection_learner, mean_ap
+from fastai_ensemble.adapters import adapt
 
 WITH_EMPTY = [*SCENES, ((120, 120), {}), ((120, 120), {})]
 
@@ -148,6 +149,42 @@ def test_transformers_output_is_read_as_its_processor_reads_it(tmp_path, family,
     assert found.names == [classes[expected["labels"][row]].lower() for row in order] != []
     limits = torch.tensor([200, 120] * 2)
     assert torch.allclose(found.boxes, expected["boxes"][torch.stack(order)].clamp(min=0).minimum(limits), atol=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_autocast_does_not_round_the_boxes(family):
+    detector, images = adapt(FAMILIES[family]().eval(), VOCAB), torch.rand(1, 3, 96, 96)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        output = detector.forward(images)
+    boxes = output[0]["boxes"] if isinstance(output, list) else output["pred_boxes"]
+    assert boxes.dtype == torch.float32 and not any(module._forward_hooks for module in detector.box_heads())
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner, finish):
+        super().__init__()
+        self.inner, self.finish = inner, finish
+
+    def forward(self, images):
+        return self.finish(self.inner(images))
+
+
+def test_a_wrapper_speaks_in_the_vocabs_labels_unless_it_hands_on_the_raw_output(tmp_path):
+    dls, model, image = coco_dls(tmp_path), detr(["red", "green", "blue"]), paint(*SCENES[0])
+    record = {"boxes": [[9, 30, 20, 40]] * 2, "scores": [0.9, 0.8], "labels": [1, 3]}
+    learn = detection_learner(dls, Wrapper(model, lambda _: [record]))
+    assert learn.predict(image).names == ["blue", "red"]
+    assert detection_learner(dls, Wrapper(model, dict)).predict(image) == detection_learner(dls, model).predict(image)
+    with pytest.raises(ValueError, match="pass `loss_func=`"):
+        learn.fit(1)
+
+
+def test_summary_works_and_tta_points_to_tta_wbf(tmp_path):
+    learn = detection_learner(coco_dls(tmp_path), fcos(), metrics=MeanAP())
+    learn.freeze()
+    assert learn.summary().splitlines()[1].split() == ["backbone", "15,488", "64"]
+    with pytest.raises(TypeError, match="call `tta_wbf`"):
+        learn.tta()
 
 
 def test_heads_are_matched_to_the_vocab_or_refused(tmp_path):

@@ -148,7 +148,7 @@ def test_a_file_of_format_version_1_opens(tmp_path):
     (tmp_path / "found.json").write_text(
         '[{"image_id":9,"category_id":4,"bbox":[1.0,2.0,29.0,38.0],"score":0.5,"fastai_ensemble":{"version":1,'
         '"sizes":[null,[64,48]],"items":["a.jpg","b.jpg"],"image_ids":["x",9],"vocab":["#na#","cat"],'
-        '"category_ids":[null,4],"known_labels":null,"regions":null}}]'
+        '"category_ids":[null,4],"known_labels":null,"has_raw_ids":false,"regions":null}}]'
     )
     loaded = DetectionSet.load(tmp_path / "found.json")
     assert list(loaded) == [Detections([], [], []), Detections([BOX], [0.5], [1], (64, 48))]
@@ -166,6 +166,10 @@ def test_another_frameworks_file_is_fused_and_scored(coco, tmp_path):
     assert fuse([other, preds]) == fuse([preds, preds])
     bare = DetectionSet.load(tmp_path / "other.json")
     assert len(bare) == 35 and set(bare.columns.labels) == {3, 7}
+    for labels in ([3], [1]):  # Ids beyond the vocab, and ids that would pass for labels.
+        unnamed = DetectionSet([Detections([BOX], [1], labels)] * 40).described(has_raw_ids=True)
+        with pytest.raises(ValueError, match="like=targs"):
+            mean_ap(unnamed, targs)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,14 @@ def test_void_is_found_or_named(tmp_path, setup, void, expected):
     assert list(learn.validate()[1:]) == expected_scores(learn, expected)
 
 
+@pytest.mark.parametrize(("ending", "loss"), [(nn.Identity, nn.BCEWithLogitsLoss), (nn.Sigmoid, nn.BCELoss)])
+def test_a_binary_model_with_or_without_its_sigmoid(ending, loss):
+    samples = [(image, (image > 0).float()) for image in torch.randn(4, 1, 5, 5)]
+    dls = DataLoaders.from_dsets(samples, samples, bs=2, num_workers=0)
+    model = nn.Sequential(nn.PReLU(), ending())
+    assert Learner(dls, model, loss(), metrics=MacroF1()).validate()[1] == 1
+
+
 def test_an_unknown_void_name_lists_the_codes(tmp_path):
     with pytest.raises(ValueError, match=r"`void` is 'Unlabelled'.*'Void'"):
         make_learner(tmp_path, metrics=MacroF1("Unlabelled")).validate()

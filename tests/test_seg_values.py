@@ -95,6 +95,11 @@ def test_one_channel_logits():
         assert_like_sklearn(seg_scores(preds, targs), logits[:, 0] > 0, targets)
 
 
+def test_codes_as_a_dict_and_masks_as_floats():
+    for codes in ({1: "b", 0: "a", 3: "Void"}, {"Void": 3, "a": 0, "b": 1}, {"0": "a", "1": "b", "3": "void"}):
+        assert set(seg_scores([0.0, 1.0, 2.0, 1.0], [0, 1, 2, 3], codes=codes).values()) == {1.0}
+
+
 def test_wrapped_outputs_give_their_main_head():
     logits, targets = batch()
     for output in ({"aux": -logits, "out": logits}, (logits, -logits), {"logits": logits}, (torch.tensor(1.0), logits)):
@@ -225,6 +230,8 @@ def test_names_are_distinct_and_pickles_hold_no_counts():
         (lambda: MacroF1()(batch()[0], batch()[1] / 2), ValueError, r"hold \d\.5"),
         (lambda: MacroF1()(batch()[0], batch()[1].mT), ValueError, r"\[3, 5, 9, 11\] do not fit.*\[3, 11, 9\]"),
         (lambda: MacroF1()(batch()[0], F.one_hot(batch()[1]).movedim(-1, 1)), ValueError, "class indices"),
+        (lambda: MacroF1()([0.2, 0.9], [0, 1]), ValueError, "look like probabilities"),
+        (lambda: MacroF1()(torch.randn(2, 64, 64, 21), torch.ones(2, 64, 64)), ValueError, "set `axis`"),
         (lambda: MacroF1()({"a": 1, "b": 2}, batch()[1]), ValueError, r"keys \['a', 'b'\]"),
     ],
 )

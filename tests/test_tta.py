@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from fastai.vision.all import (
@@ -88,6 +89,7 @@ LOADERS = {
     "crop": lambda: {"item_tfms": Resize(128)},
     "crop to a wide frame": lambda: {"item_tfms": Resize((96, 160))},
     "pad by reflection": lambda: {"item_tfms": Resize(192, "pad")},
+    "a subclass of Resize": lambda: {"item_tfms": type("Own", (Resize,), {})(192, "pad")},
     "squish": lambda: {"item_tfms": Resize((128, 160), "squish")},
     "random resized crop": lambda: {"item_tfms": RandomResizedCrop(128)},
     "random crop": lambda: {"item_tfms": RandomCrop(96)},
@@ -233,7 +235,18 @@ def test_each_file_is_decoded_once(learn, monkeypatch):
 
 def test_items_of_every_kind(learn, tmp_path):
     file, image = tmp_path / "scene0.png", paint(*SCENES[0])
-    for items in (file, str(file), [image], [image.convert("RGBA")], np.asarray(image), (one for one in [file])):
+    channels_first = torch.tensor(np.array(image)).permute(2, 0, 1)
+    for items in (
+        Image.open(file),
+        pd.Series([file]),
+        channels_first,
+        file,
+        str(file),
+        [image],
+        [image.convert("RGBA")],
+        np.asarray(image),
+        (one for one in [file]),
+    ):
         preds, targs = learn.tta_wbf(items=items)
         assert_finds(preds, SCENES[:1])
         assert targs is None
@@ -291,7 +304,7 @@ def changed(key, change):
         (lambda records: records + records, "entries for"),
         (changed("boxes", lambda boxes: boxes * torch.nan), "NaN"),
         (changed("boxes", lambda boxes: boxes.flip(1)), "inverted"),
-        (changed("scores", lambda scores: scores * 10), r"is 9; scores lie in \[0, 1\]"),
+        (changed("scores", lambda scores: scores * 10), r"is 9.0; scores lie in \[0, 1\]"),
         (changed("scores", lambda scores: scores[1:]), "lengths"),
         (changed("labels", lambda labels: labels + 3), "`vocab` has 4 names"),
     ],
@@ -311,6 +324,8 @@ def test_bad_model_output_names_its_cause(learn, reshape, message):
         (lambda learn: learn.tta_wbf(views="h"), TypeError, "`views` holds 'h'"),
         (lambda learn: learn.tta_wbf(views=[]), ValueError, "no views"),
         (lambda learn: learn.tta_wbf(items=learn.path), ValueError, "get_image_files"),
+        (lambda learn: learn.tta_wbf(["a.png"]), TypeError, "pass new images as `items=`"),
+        (lambda learn: learn.tta_wbf(items=np.zeros((9, 9, 3))), TypeError, "`items` holds float64"),
         (lambda learn: Views("x"), ValueError, "`flips` is 'x'"),
         (lambda learn: Views(scales=(640,)), ValueError, "`scales` holds 640"),
         (lambda learn: Views(tile=0), ValueError, "`tile` is 0"),

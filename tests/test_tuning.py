@@ -3,9 +3,10 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from crowds import random_sets
-from fastai.vision.all import Resize
+from fastai.vision.all import BBoxBlock, BBoxLblBlock, DataBlock, ImageBlock, IndexSplitter, Resize
 from scenes import SCENES, Reader, assert_finds, block_dls, coco_document, plain_learner, write_coco
 
 from fastai_ensemble import (
@@ -139,3 +140,19 @@ def test_several_learners_with_their_own_loaders_vocabs_and_views(tmp_path):
     assert preds == fuse(sources, weights=[1, 1, 2]) == ensemble_wbf(learners, views=views, weights=[1, 1, 2])[0]
     preds, targs = ensemble_wbf(learners[::-1], iter(targs.items[:2]))
     assert targs is None and [len(found) for found in preds] == [len(boxes) for _, boxes in SCENES[:2]]
+
+
+def test_a_learner_on_a_table_beside_one_on_files(tmp_path):
+    on_files = plain_learner(block_dls(tmp_path, item_tfms=Resize(200)))
+    rows = [(f"scene{index}.png", list(boxes.values()), list(boxes)) for index, (_, boxes) in enumerate(SCENES)]
+    block = DataBlock(
+        (ImageBlock, BBoxBlock, BBoxLblBlock),
+        n_inp=1,
+        getters=[lambda row: tmp_path / row.file, lambda row: row.boxes, lambda row: row.names],
+        splitter=IndexSplitter(range(4, 8)),
+    )
+    table = pd.DataFrame(rows * 2, columns=["file", "boxes", "names"])
+    on_table = plain_learner(block.dataloaders(table, bs=1))
+    for learners in ([on_table, on_files], [on_files, on_table]):
+        assert mean_ap(*ensemble_wbf(learners)).ap75 == 1
+    assert_finds(on_table.tta_wbf(items=table[:4])[0])

@@ -1,7 +1,7 @@
 """The adapter for any model whose output is boxes in the batch's pixels, and the base of the others."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..detections import Detections, DetectionSet, checks
-from ..detections.sets import Catalog, first_class, offsets_of
+from ..detections.sets import Catalog, offsets_of
 from ..detections.single import Columns
+from ..detections.vocab import first_class
 from ..geometry import Size
 from .classes import labels_by_name
 
@@ -40,6 +41,14 @@ def _describe(output: Any) -> str:
     return f"a {type(output).__name__}"
 
 
+def _to_float(output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return output.float()
+    if isinstance(output, Mapping):
+        return {key: _to_float(value) for key, value in output.items()}
+    return type(output)(map(_to_float, output))
+
+
 def keep_rows(rows: Tensor, kept: Tensor) -> Found:
     """The `kept` of `[B, N, 6]` rows."""
     rows, kept = rows.cpu(), kept.cpu()
@@ -67,11 +76,8 @@ class Detector:
     `core` is the known detector inside `model`, or `model` itself. `classes` names the model's outputs.
     """
 
-    stats: Stats | None = None
-    """The normalisation that the model expects of its input, where that is known."""
     fixed_size: Size | None = None
     """The only size that the model sees, if it has one."""
-    has_loss = False
 
     def __init__(
         self,
@@ -84,12 +90,24 @@ class Detector:
         if decode is not None and not callable(decode):
             raise TypeError(f"`decode` is {decode!r}; pass a function from `(output, images)` to `Detections`")
         self.model, self.core, self.vocab, self.custom_decode = model, core, vocab, decode
+        self.is_wrapped = core is not getattr(model, "_orig_mod", model)
+        """Whether the user's own module, and not just torch.compile's, stands around the known detector."""
+        self.stats = self.expected_stats()
+        """What the model's input is to be normalised by. `None` leaves it as the loader made it."""
         self.label_of_class: np.ndarray | None = None
         """The label of each class of the model, or -1. `None` where its classes are labels already."""
         if vocab is not None and classes is not None:
             self.label_of_class = labels_by_name(classes, vocab)
-        elif vocab is not None and decode is None:
+        elif vocab is not None and decode is None and not self.is_wrapped:  # A wrapper numbers classes its own way.
             self.label_of_class = self.match_head(vocab)
+
+    def expected_stats(self) -> Stats | None:
+        """The normalisation that the model's family is trained with, where that is known."""
+        return None
+
+    def box_heads(self) -> list[nn.Module]:
+        """The last learned layers before the model works out its boxes."""
+        return []
 
     def match_head(self, vocab: list[str]) -> np.ndarray | None:
         """`label_of_class`, from what the model says of itself."""
@@ -108,7 +126,12 @@ class Detector:
 
     def forward(self, images: Tensor) -> Any:
         """The model's output for `images` at exactly their size."""
-        return self.model(images)
+        # Under autocast the boxes would take their head's type, and bf16 rounds a coordinate to every fourth pixel.
+        heads = self.box_heads() if torch.is_autocast_enabled(images.device.type) else []
+        with ExitStack() as hooks:
+            for head in heads:
+                hooks.enter_context(head.register_forward_hook(lambda _, __, output: _to_float(output)))
+            return self.model(images)
 
     def read(self, output: Any, images: Tensor) -> Found | None:
         """What `output` holds, or `None` if it is not understood."""
@@ -162,6 +185,11 @@ class Detector:
         class_of_label = class_of_label.to(targets[0]["labels"].device)
         classes = [class_of_label[target["labels"]] for target in targets]
         return [{"boxes": one["boxes"][new >= 0], "labels": new[new >= 0]} for one, new in zip(targets, classes)]
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether `loss_inputs` and `loss` work."""
+        return False
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[Any, ...]:
         """The positional arguments for which the model returns its loss."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..detections import BACKGROUND
-from ..detections.sets import first_class, match_names
+from ..detections.vocab import first_class, match_names
 
 
 def _preview(names: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """The adapter for torchvision's Faster R-CNN, RetinaNet, FCOS and SSD."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,15 +14,12 @@ from torchvision.models.detection.ssd import SSD
 
 from ..geometry import Size
 from ..modes import modes_restored
-from .base import UNNORMALISED, Detector, Target
+from .base import UNNORMALISED, Detector, Stats, Target
 from .classes import labels_by_position
 
 
 class TorchvisionDetector(Detector):
     """These models normalise and resize inside, and give a loss only in train mode."""
-
-    stats = UNNORMALISED
-    has_loss = True
 
     @staticmethod
     def recognises(module: nn.Module) -> bool:
@@ -31,10 +29,15 @@ class TorchvisionDetector(Detector):
     def fixed_size(self) -> Size | None:  # type: ignore[override]
         return self.core.transform.fixed_size
 
+    def expected_stats(self) -> Stats | None:
+        return UNNORMALISED
+
+    def box_heads(self) -> list[nn.Module]:
+        core = self.core
+        return [core.rpn.head, core.roi_heads.box_predictor] if isinstance(core, GeneralizedRCNN) else [core.head]
+
     def match_head(self, vocab: list[str]) -> np.ndarray | None:
         core = self.core
-        if self.core is not getattr(self.model, "_orig_mod", self.model):
-            return None  # A wrapper, other than torch.compile's, may number the classes its own way.
         if isinstance(core, GeneralizedRCNN):
             n_outputs = core.roi_heads.box_predictor.cls_score.out_features
         else:
@@ -54,9 +57,14 @@ class TorchvisionDetector(Detector):
         limits = transform.min_size, transform.max_size
         transform.min_size, transform.max_size = (min(images.shape[-2:]),), max(images.shape[-2:])
         try:
-            return self.model(images)
+            return super().forward(images)
         finally:
             transform.min_size, transform.max_size = limits
+
+    @property
+    def has_loss(self) -> bool:
+        arguments = inspect.signature(self.model.forward).parameters.values()
+        return len(arguments) > 1 or any(one.kind is one.VAR_POSITIONAL for one in arguments)
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[Any, ...]:
         return images, self.to_classes(targets)

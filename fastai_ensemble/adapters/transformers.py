@@ -19,8 +19,6 @@ _TRAINED_UNNORMALISED = {"rt_detr", "rt_detr_v2", "d_fine"}
 class TransformersDetector(Detector):
     """These models give `logits` and `pred_boxes`, as `cx, cy, w, h` in shares of the image, for each query."""
 
-    has_loss = True
-
     @staticmethod
     def recognises(module: nn.Module) -> bool:
         # A classifier used as the backbone of the user's own detector has a config too, but no box head.
@@ -29,9 +27,13 @@ class TransformersDetector(Detector):
         kinds = [kind.__name__ for kind in type(module).__mro__]
         return "PreTrainedModel" not in kinds or any(kind.endswith("ForObjectDetection") for kind in kinds)
 
-    @property
-    def stats(self) -> Stats:  # type: ignore[override]
+    def expected_stats(self) -> Stats | None:
         return UNNORMALISED if getattr(self.core.config, "model_type", None) in _TRAINED_UNNORMALISED else _IMAGENET
+
+    def box_heads(self) -> list[nn.Module]:
+        names = ("bbox_predictor", "bbox_embed", "enc_bbox_head")
+        heads = [module for name, module in self.core.named_modules() if name.split(".")[-1] in names]
+        return [one for head in heads for one in (head if isinstance(head, nn.ModuleList) else [head])]
 
     def _names(self) -> list[str]:
         named = {int(index): name for index, name in self.core.config.id2label.items()}
@@ -47,6 +49,8 @@ class TransformersDetector(Detector):
         fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
         if "logits" not in fields or "pred_boxes" not in fields:
             return super().read(output, images)
+        if self.label_of_class is None and self.vocab is not None:  # A wrapper has handed on the model's own classes.
+            self.label_of_class = self.match_head(self.vocab)
         logits, boxes = (fields[name].as_subclass(Tensor).float() for name in ("logits", "pred_boxes"))
         n_queries, n_outputs = logits.shape[1:]
         n_classes = len(self._names())
@@ -63,6 +67,10 @@ class TransformersDetector(Detector):
         boxes = box_convert(boxes, "cxcywh", "xyxy") * _extent(images)
         rows = torch.cat([boxes, scores[..., None], classes[..., None]], -1)
         return keep_rows(rows, torch.ones(scores.shape, dtype=torch.bool))
+
+    @property
+    def has_loss(self) -> bool:
+        return not self.is_wrapped
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[Any, ...]:
         extent = _extent(images)

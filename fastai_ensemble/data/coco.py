@@ -25,12 +25,18 @@ def _look_up(table: dict[str, Any], record: dict[str, Any], field: str, section:
     return table[id_key(record[field])]
 
 
+def _name_of(path: Path, category: dict[str, Any]) -> str:
+    name = "" if category.get("name") is None else str(category["name"]).strip()
+    if not name:
+        raise ValueError(f"{path}: the category {category['id']!r} has no name; give it one")
+    return name
+
+
 def read_coco(path: Path, image_folder: Path) -> DetectionSet:
     """The truth for every image of `path`, with or without boxes. The vocab keeps the file's order."""
     document = read_json(path)
     images, categories = _index_by_id(path, document, "images"), _index_by_id(path, document, "categories")
-    with naming(f"{path}: a category"):
-        id_of_name = {BACKGROUND: None} | {str(category["name"]): category["id"] for category in categories.values()}
+    id_of_name = {BACKGROUND: None} | {_name_of(path, category): category["id"] for category in categories.values()}
     label_of_name = {name: label for label, name in enumerate(id_of_name)}
 
     rows: dict[str, list[tuple[Any, ...]]] = {key: [] for key in images}
@@ -38,10 +44,10 @@ def read_coco(path: Path, image_folder: Path) -> DetectionSet:
         with naming(f"{path}: annotations[{position}]"):
             category = _look_up(categories, record, "category_id", "categories")
             # Some tools list a name twice, once as an unused parent. Results need the id that is in use.
-            id_of_name[str(category["name"])] = category["id"]
+            id_of_name[_name_of(path, category)] = category["id"]
             box = corners(record["bbox"])
             area = float(record.get("area") or (box[2] - box[0]) * (box[3] - box[1]))
-            row = box, label_of_name[str(category["name"])], int(record.get("iscrowd") or 0), area
+            row = box, label_of_name[_name_of(path, category)], int(record.get("iscrowd") or 0), area
             _look_up(rows, record, "image_id", "images").append(row)
 
     files: dict[Path, Any] = {}

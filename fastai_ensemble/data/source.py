@@ -1,22 +1,24 @@
 """A fastai loader as a source of images for test-time augmentation."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from fastai.data.core import Datasets, TfmdLists
+from fastai.data.core import Datasets, TfmdLists, test_set
 from fastai.vision.core import PILBase, PointScaler
 from fasttransform import Pipeline, retain_type
 from PIL import Image
 from torch import Tensor
 
 from ..detections import Detections, checks
-from ..detections.sets import Catalog, first_class
+from ..detections.sets import Catalog
 from ..geometry import Size, affine
 from ..tta import Picture, size_of
-from .transforms import GetBoxes
+from .labelling import Labelling
 from .uncropped import run_uncropped
 
 _MAX_THREADS = 8
@@ -58,21 +60,29 @@ class _Pictures:
 
 
 class LoaderSource:
-    """The images of `dataset`, through the transforms of `loader` and last through `finish`."""
+    """The images of `dataset`, through the transforms of `loader` and last through `finish`.
 
-    def __init__(self, loader: Any, dataset: Any, vocab: list[str] | None, finish: Callable[[Tensor], Tensor]) -> None:
-        self.dataset, self.vocab, self.finish = _as_validation(dataset), vocab, finish
+    `vocab` and `relatives` are those of `Labelling`.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        dataset: Any,
+        vocab: list[str] | None,
+        relatives: list[Any],
+        finish: Callable[[Tensor], Tensor],
+    ) -> None:
+        self.dataset, self.finish = _as_validation(dataset), finish
         self.item_tfms, self.batch_tfms = _steps(loader, "after_item"), _steps(loader, "after_batch")
         self.scaler = next((tfm for tfm in self.item_tfms if isinstance(tfm, PointScaler)), None)
+        self.labelling = Labelling(self.dataset, vocab, relatives, self.scaler)
         self.device = getattr(loader, "device", None)
         self.batch_size: int = getattr(loader, "bs", None) or getattr(loader, "batch_size", None) or 1
         self.n_threads: int = min(getattr(loader, "fake_l", loader).num_workers, _MAX_THREADS)
-        columns = self.dataset.tls if isinstance(self.dataset, Datasets) else []
-        getters = (step for column in columns for step in column.tfms.fs if isinstance(step, GetBoxes))
-        self.annotations = next((getter.annotations for getter in getters), None)
         items = self.dataset.items if isinstance(self.dataset, Datasets | TfmdLists) else None
-        if hasattr(items, "iloc"):
-            items = [row for _, row in items.iterrows()]  # type: ignore[union-attr]
+        if isinstance(items, pd.DataFrame):
+            items = [row for _, row in items.iterrows()]
         self.items = None if items is None else list(items)
 
     def __len__(self) -> int:
@@ -80,34 +90,20 @@ class LoaderSource:
 
     def read(self, index: int) -> tuple[Any, Detections | None]:
         try:
-            if self.annotations is not None and self.items is not None:
-                truth = self.annotations.truth[self.annotations.position(self.items[index])]
+            if self.items is not None and (truth := self.labelling.annotated(self.items[index])) is not None:
                 return _split_sample(self.dataset.tls[0][index])[0], truth
             image, target = _split_sample(self.dataset[index])
         except (OSError, Image.DecompressionBombError) as error:
             kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
             raise kind(f"cannot read {self._name(index)}: {error}") from error
         try:
-            return image, self._truth(target, size_of(image))
+            return image, self.labelling.from_target(target, size_of(image))
         except ValueError as error:
             raise ValueError(f"the targets of {self._name(index)}: {error}") from None
 
     def _name(self, index: int) -> str:
         item = None if self.items is None else self.items[index]
         return f"image {index}" if item is None else f"image {index} ({str(item)[:500]})"
-
-    def _truth(self, target: list[Any], size: Size) -> Detections | None:
-        if len(target) == 1 and isinstance(target[0], Mapping):
-            return Detections.from_torchvision(target[0], size)
-        if len(target) != 2:
-            return None
-        boxes = checks.as_array(target[0], "boxes").reshape(-1, 4)
-        if self.scaler is not None and self.scaler.y_first:
-            boxes = boxes[:, [1, 0, 3, 2]]
-        if self.scaler is not None and not self.scaler.do_scale:
-            boxes = (boxes + 1) / 2 * np.array(size * 2)
-        truth = Detections(boxes, None, target[1], size)
-        return truth[truth.labels >= first_class(self.vocab)]
 
     def prepare(self, image: Any) -> Picture:
         picture = run_uncropped(self.item_tfms, Picture(image, affine(), size_of(image)), boxes_are_scaled=False)
@@ -123,8 +119,47 @@ class LoaderSource:
     def catalog(self, indices: Sequence[int], sizes: list[Any]) -> Catalog:
         """What is known of the images `indices`, which have `sizes`."""
         items = None if self.items is None else [self.items[index] for index in indices]
-        image_ids = category_ids = None
-        if self.annotations is not None and items is not None:
-            known = self.annotations.truth.catalog.take([self.annotations.position(item) for item in items])
-            image_ids, category_ids = known.image_ids, known.category_ids
-        return Catalog(sizes, items, image_ids, self.vocab, category_ids, pictures=_Pictures(self.dataset, indices))
+        ids = None if items is None else self.labelling.image_ids(items)
+        classes = self.labelling.vocab, self.labelling.category_ids()
+        return Catalog(sizes, items, ids, *classes, pictures=_Pictures(self.dataset, indices))
+
+
+def _is_one_item(items: Any) -> bool:
+    if isinstance(items, np.ndarray | Tensor):
+        return items.ndim in (2, 3)
+    return isinstance(items, str | bytes | os.PathLike | Image.Image)
+
+
+def _as_readable(item: Any) -> Any:
+    """An image in memory, in a form that fastai's `PILImage.create` takes."""
+    if isinstance(item, Image.Image):
+        item.load()
+    elif isinstance(item, np.ndarray | Tensor) and item.ndim > 1:
+        array = checks.as_array(item, "items")
+        array = np.moveaxis(array, 0, -1) if isinstance(item, Tensor) and array.ndim == 3 and len(array) <= 4 else array
+        if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,), (4,)):
+            raise TypeError(
+                f"`items` holds {item.dtype} of shape {list(item.shape)}; pass files, PIL images, or uint8 pixels as "
+                "[H, W, C] arrays or [C, H, W] tensors"
+            )
+        return array[..., 0] if array.shape[2:] == (1,) else array
+    return item
+
+
+def new_dataset(like: Any, items: Any) -> Any:
+    """`items` as a data set without labels, which reads them as the data set `like` reads its own."""
+    if not isinstance(items, pd.DataFrame):
+        items = [items] if _is_one_item(items) else list(items)
+    if not len(items) or not isinstance(like, Datasets | TfmdLists):
+        return items
+    try:
+        return test_set(like, items if isinstance(items, pd.DataFrame) else [_as_readable(item) for item in items])
+    except AssertionError as error:
+        raise TypeError(f"`items` are not of a kind that the learner's loader reads. {error}") from None
+
+
+def image_inputs(dataset: Any) -> list[Any]:
+    """What a data set opens for each item, such as the file named in a row of a table."""
+    if not isinstance(dataset, Datasets):
+        return [sample[0] for sample in dataset]
+    return list(TfmdLists(dataset.items, Pipeline(dataset.tls[0].tfms.fs[:-1]), split_idx=1))

@@ -17,6 +17,8 @@ from ..images import open_upright, upright_rgb
 
 def load_upright(item: Path | str | torch.Tensor | np.ndarray | bytes | Image.Image) -> PILImage:
     """`PILImage.create`, but always RGB, and turned as the EXIF orientation says."""
+    if isinstance(item, Image.Image):
+        item = item.copy()  # Loads a file that is only opened, and keeps fastai from changing the caller's class.
     image = open_upright(item) if isinstance(item, Path | str) else upright_rgb(PILImage.create(item))
     # As in fastai, a fresh header on the same pixels, since `PILImage` changes the class of what it is given.
     return PILImage(image._new(image.im))
@@ -58,8 +60,11 @@ class Annotations:
         self.truth = truth
         self._position = {item: position for position, item in enumerate(truth.items or ())}
 
+    def __contains__(self, item: Any) -> bool:
+        return isinstance(item, Path | str) and Path(item) in self._position
+
     def position(self, item: Any) -> int:
-        if not isinstance(item, Path | str) or Path(item) not in self._position:
+        if item not in self:
             raise ValueError(f"{item} is not among the annotated images; leave out `with_labels` for new ones")
         return self._position[Path(item)]
 

@@ -39,10 +39,10 @@ def _fastai_resizing(tfm: Any, size: Size) -> Resizing | None:
     if kind is augment.RatioResize:
         new = width * tfm.max_sz // max(size), height * tfm.max_sz // max(size)
         return (new[0] / width, new[1] / height), new
-    if kind is augment.RandomResizedCrop:
+    if isinstance(tfm, augment.RandomResizedCrop):
         tfm.before_call(torch.empty(0, height, width), _VALIDATION)
         return (tfm.final_size[0] / width, tfm.final_size[1] / height), tuple(tfm.size)
-    if kind is augment.RandomResizedCropGPU:
+    if isinstance(tfm, augment.RandomResizedCropGPU):
         tfm.before_call(torch.empty(0, height, width), _VALIDATION)
         return (tfm.size[1] / tfm.cp_size[1], tfm.size[0] / tfm.cp_size[0]), (tfm.size[1], tfm.size[0])
     if isinstance(tfm, augment.AffineCoordTfm):
@@ -111,6 +111,8 @@ def _probe(tfm: Any, pixels: Any, boxes_are_scaled: bool) -> tuple[Any, np.ndarr
 
 def _apply_users(tfm: Any, picture: Picture, boxes_are_scaled: bool) -> Picture:
     size = size_of(picture.pixels)
+    if isinstance(tfm, augment.Resize | augment.CropPad):
+        tfm.pad_mode = augment.PadMode.Zeros
     result, matrix = _probe(tfm, picture.pixels, boxes_are_scaled)
     new_size = size_of(result)
     x1, y1, x2, y2 = map_boxes(np.array([[0, 0, *size]]), matrix)[0]

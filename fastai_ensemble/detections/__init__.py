@@ -1,6 +1,7 @@
 """The two containers of boxes: `Detections` for one image and `DetectionSet` for many."""
 
 from .sets import DetectionSet
-from .single import BACKGROUND, Detections
+from .single import Detections
+from .vocab import BACKGROUND
 
 __all__ = ["BACKGROUND", "DetectionSet", "Detections"]

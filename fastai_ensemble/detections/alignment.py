@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from .sets import Catalog, DetectionSet, shared_vocab
+from .sets import Catalog, DetectionSet
+from .vocab import shared_vocab
 
 
 def _file_name(item: Any) -> Any:
@@ -51,6 +52,17 @@ def _check_items(names: tuple[str, str], first: list[Any], other: list[Any]) -> 
             raise _disagreement("item", names, image, first[image], item)
 
 
+def _check_unnamed(name: str, one: DetectionSet, vocab: list[str], category_ids: list[Any] | None) -> None:
+    """A set without a vocab takes that of the others, if its labels can be meant that way."""
+    ids_are_labels = all(own is None or str(own) == str(label) for label, own in enumerate(category_ids or ()))
+    highest = one.columns.labels.max(initial=0)
+    if highest >= len(vocab) or (one.catalog.has_raw_ids and not ids_are_labels):
+        raise ValueError(
+            f"the labels of {name}, which go up to {highest}, do not index the others' vocab of {len(vocab)} names. "
+            "If it comes from a file, read that with `DetectionSet.load(file, like=targs)`"
+        )
+
+
 def shared_catalog(sets: Sequence[DetectionSet], names: Sequence[str] | None = None) -> Catalog:
     """All that `sets` know of their images and classes, or an error that names the set and image that disagree."""
     owner = "source" if names is None else "set"
@@ -74,9 +86,13 @@ def shared_catalog(sets: Sequence[DetectionSet], names: Sequence[str] | None = N
         items, image_ids = items or other.items, image_ids or other.image_ids
         category_ids = category_ids or other.category_ids
         pictures = other.pictures if pictures is None else pictures
+    for name, one in zip(names, sets):
+        if vocab is not None and one.vocab is None:
+            _check_unnamed(name, one, vocab, category_ids)
     known: list[Any] = [one.catalog.known_labels for one in sets]
     known_labels = None if None in known else sorted(set().union(*known))
-    return Catalog(sizes, items, image_ids, vocab, category_ids, known_labels, pictures)
+    has_raw_ids = vocab is None and any(one.catalog.has_raw_ids for one in sets)
+    return Catalog(sizes, items, image_ids, vocab, category_ids, known_labels, has_raw_ids, pictures)
 
 
 def source_names(names: Sequence[Any] | None, n_sources: int) -> list[str]:

@@ -60,7 +60,7 @@ def as_scores(value: Any, n_boxes: int, name: str = "scores") -> np.ndarray:
     if not valid.all():
         row = valid.argmin()
         raise ValueError(
-            f"`{name}[{row}]` is {scores[row]:g}; scores lie in [0, 1], so remove NaN and put logits through a sigmoid"
+            f"`{name}[{row}]` is {scores[row]!s}; scores lie in [0, 1], so remove NaN and put logits through a sigmoid"
         )
     return scores
 

@@ -44,6 +44,7 @@ def _describe(preds: DetectionSet) -> dict[str, Any]:
         "vocab": catalog.vocab,
         "category_ids": catalog.category_ids,
         "known_labels": catalog.known_labels,
+        "has_raw_ids": catalog.has_raw_ids,
         "regions": preds.regions,
     }
 
@@ -99,7 +100,7 @@ def _read_description(description: dict[str, Any]) -> DetectionSet:
         if description[name] is not None and len(description[name]) != len(sizes):
             raise ValueError(f"it has {len(description[name])} {name} for {len(sizes)} images")
     items = description["items"] and [Path(item) for item in description["items"]]
-    facts = (description[name] for name in ("image_ids", "vocab", "category_ids", "known_labels"))
+    facts = (description[name] for name in ("image_ids", "vocab", "category_ids", "known_labels", "has_raw_ids"))
     regions = description["regions"] and [one and checks.as_region(one) for one in description["regions"]]
     nothing = DetectionSet([]).columns
     return DetectionSet.wrap(nothing, np.zeros(len(sizes) + 1, np.int64), Catalog(sizes, items, *facts), regions)
@@ -142,7 +143,7 @@ def _assemble(path: Path, records: list[Any], frame: DetectionSet | None) -> Det
     image_ids, category_ids, boxes, scores = _read_records(path, records)
     if frame is None:
         seen = sorted({id_key(one): one for one in image_ids}.values(), key=lambda one: (isinstance(one, str), one))
-        catalog = Catalog([None] * len(seen), image_ids=seen)
+        catalog = Catalog([None] * len(seen), image_ids=seen, has_raw_ids=True)
     else:
         catalog = frame.catalog
     images = _positions(path, "image_id", image_ids, _image_ids(catalog))

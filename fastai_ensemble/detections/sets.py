@@ -11,7 +11,8 @@ import numpy as np
 from torch import Tensor
 
 from . import checks
-from .single import BACKGROUND, Columns, Detections, Origin
+from .single import Columns, Detections, Origin
+from .vocab import match_names, shared_vocab
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,6 +30,8 @@ class Catalog:
     """The data set's own id for each label."""
     known_labels: list[int] | None = None
     """The labels that the source could predict, if not all."""
+    has_raw_ids: bool = False
+    """Whether the labels are a file's category ids, read with no vocab to look them up in."""
     pictures: Any = None
     """`pictures[i]` opens image `i` as the loader did. It holds the loader's transforms, so it is never pickled."""
 
@@ -298,35 +301,3 @@ class DetectionSet(Sequence[Detections]):
         from ..plots import show_set
 
         show_set(self, targs, max_n=max_n, **kwargs)
-
-
-def match_names(names: Sequence[str], vocab: Sequence[str]) -> list[int]:
-    """Each name's index in `vocab`, or -1. An exact match wins over one that differs in case, spaces or underscores."""
-
-    def loose(name: str) -> str:
-        return name.casefold().replace("_", " ").strip()
-
-    exact = {name: label for label, name in enumerate(vocab)}
-    near = {loose(name): label for label, name in enumerate(vocab)}
-    return [exact.get(name, near.get(loose(name), -1)) for name in names]
-
-
-def first_class(vocab: Sequence[str] | None) -> int:
-    """The label of the first real class: 1 where label 0 is fastai's background."""
-    return int(bool(vocab and vocab[0] == BACKGROUND))
-
-
-def shared_vocab(vocabs: Sequence[list[str] | None], owner: str) -> list[str] | None:
-    """The vocab that all have who have one. An error names the one that differs as `owner` and its position."""
-    shared, first = None, 0
-    for position, vocab in enumerate(vocabs):
-        if shared is None:
-            shared, first = vocab, position
-        elif vocab is not None and vocab is not shared and vocab != shared:
-            label = next((i for i, (a, b) in enumerate(zip(shared, vocab)) if a != b), min(len(shared), len(vocab)))
-            raise ValueError(
-                f"the vocabs of {owner} {first} and {owner} {position} disagree at label {label}: "
-                f"{shared[label : label + 1]} and {vocab[label : label + 1]}. "
-                "Match them by name with `DetectionSet.with_vocab`"
-            )
-    return shared

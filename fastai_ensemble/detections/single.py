@@ -12,9 +12,6 @@ from . import checks
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-BACKGROUND = "#na#"
-"""fastai's name for label 0, which marks the padding rows of a batch."""
-
 
 class Columns(NamedTuple):
     """Arrays with one row per box, for one image or for many end to end."""

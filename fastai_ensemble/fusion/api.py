@@ -10,8 +10,9 @@ import torch
 
 from ..detections import Detections, DetectionSet, checks
 from ..detections.alignment import shared_catalog
-from ..detections.sets import Catalog, offsets_of, shared_vocab
+from ..detections.sets import Catalog, offsets_of
 from ..detections.single import Columns, Origin
+from ..detections.vocab import shared_vocab
 from ..native import run_jobs
 from .options import Options, check_options
 from .pipeline import InvalidBox, Output, check_size, end_to_end, run_kernels, run_on_image

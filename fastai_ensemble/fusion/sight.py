@@ -9,7 +9,7 @@ from ..detections.sets import offsets_of
 from ..geometry import Size
 from .wbf import Sight
 
-BORDER = 0.01
+BORDER = 0.02
 """A box this near a region's inner border, as a share of the region's side, is taken as cut by it."""
 ALL_SEEN: Sight = np.empty((0, 4)), np.empty((0, 0), np.int64), np.empty((0, 0), bool)
 
@@ -24,7 +24,7 @@ def _windows(region: np.ndarray, size: Size | np.ndarray) -> np.ndarray:
     """Where in `region` an object shows whole. The image's own edges cut nothing."""
     low, high = region[:, :2].astype(np.float64), region[:, 2:].astype(np.float64)
     margin = BORDER * (high - low)
-    starts, ends = low <= margin / 2, high >= np.asarray(size) - margin / 2
+    starts, ends = low <= margin / 4, high >= np.asarray(size) - margin / 4
     return np.hstack([np.where(starts, -np.inf, low + margin), np.where(ends, np.inf, high - margin)])
 
 

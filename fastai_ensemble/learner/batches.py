@@ -8,14 +8,21 @@ from torch import Tensor
 
 from ..adapters import Stats
 from ..adapters.base import Target
-from ..detections.sets import first_class
+from ..detections.vocab import first_class, match_names
 
 
-def batch_targets(images: Tensor, boxes: Tensor, labels: Tensor, vocab: list[str] | None) -> list[Target]:
-    """Each image's boxes in pixels, less the padding rows and the boxes that augmentation pushed out of the frame."""
+def batch_targets(
+    images: Tensor, boxes: Tensor, labels: Tensor, vocab: list[str] | None, own_vocab: list[str] | None = None
+) -> list[Target]:
+    """Each image's boxes in pixels, less the padding rows and the boxes that augmentation pushed out of the frame.
+
+    Labels that index the batch's `own_vocab` are matched to `vocab` by name, and dropped where it lacks them.
+    """
     height, width = images.shape[-2:]
     boxes, labels = boxes.as_subclass(Tensor).float(), labels.as_subclass(Tensor).long()
     boxes = (boxes.clamp(-1, 1) + 1) / 2 * boxes.new_tensor([width, height, width, height])
+    if vocab is not None and own_vocab not in (None, vocab):
+        labels = labels.new_tensor(match_names(own_vocab or [], vocab))[labels]
     kept = (labels >= first_class(vocab)) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
     return [{"boxes": own[keep], "labels": names[keep]} for own, names, keep in zip(boxes, labels, kept)]
 

@@ -2,18 +2,20 @@
 
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
+from fastcore.basics import PrettyString
 from fastcore.foundation import L
 from fastcore.meta import delegates
 from torch import nn
 
 from ..adapters import Decode, Stats
 from ..detections import Detections, DetectionSet
+from ..evaluation import mean_ap
 from ..views import View
-from .inference import Inference, detector_of, run_views
+from .inference import DetectorSettings, Inference, detector_of, run_views
 from .training import DetectionCallback, backbone_and_head, model_loss
 from .validation import PlainDetections
 
@@ -21,14 +23,29 @@ from .validation import PlainDetections
 class DetectionLearner(Learner):
     """A `Learner` whose `get_preds`, `predict` and `show_results` speak in boxes. `detection_learner` makes one."""
 
-    classes: list[str] | None
-    decode: Decode | None
-    stats: Stats | None
+    detector_settings: DetectorSettings
 
-    def get_preds(self, ds_idx: int = 1, dl: Any = None, items: Any = None) -> tuple[DetectionSet, DetectionSet | None]:
-        """`(preds, targs)` for `items`, `dl` or the loader `ds_idx`: what `tta_wbf` gives, without augmentation."""
+    def get_preds(
+        self, ds_idx: int = 1, dl: Any = None, items: Any = None, reorder: bool = True
+    ) -> tuple[DetectionSet, DetectionSet | None]:
+        """`(preds, targs)` for `items`, `dl` or the loader `ds_idx`: what `tta_wbf` gives, without augmentation.
+
+        They are in the items' order, whatever `reorder` is.
+        """
         (preds,), targs = run_views(self, ds_idx, dl, items, [View()], None)
         return preds, targs
+
+    def summary(self) -> str:
+        """The parameters of each part of the model. fastai's table of layers cannot follow a detector's outputs."""
+        lines = [f"{type(self.model).__name__:30}{'parameters':>14}{'trainable':>14}"]
+        for name, part in [*self.model.named_children(), ("total", self.model)]:
+            sizes = [(weights.numel(), weights.requires_grad) for weights in part.parameters()]
+            lines.append(f"{name:30}{sum(n for n, _ in sizes):>14,}{sum(n for n, trains in sizes if trains):>14,}")
+        return PrettyString("\n".join(lines))
+
+    def tta(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not for detectors: see `tta_wbf`."""
+        raise TypeError("`tta` averages class scores, which a detector's boxes cannot be; call `tta_wbf`")
 
     def predict(self, item: Any) -> Detections:
         """The detections in one file, PIL image or array, in its own pixels and sorted by score."""
@@ -68,10 +85,12 @@ def detection_learner(
     """
     if getattr(dls, "n_inp", 1) != 1:
         raise ValueError(f"`dls` has n_inp={dls.n_inp}, so its boxes count as input; pass `n_inp=1` to the `DataBlock`")
+    if mean_ap in L(kwargs.get("metrics")):
+        raise TypeError("`metrics` holds the function `mean_ap`, which would be averaged over batches; pass `MeanAP()`")
     defaults = {"loss_func": model_loss, "splitter": backbone_and_head}
     options = {**kwargs, **{name: kwargs.get(name) or value for name, value in defaults.items()}}
     options["cbs"] = [DetectionCallback(), PlainDetections(), *L(kwargs.get("cbs"))]
     learn = DetectionLearner(dls, model, **options)
-    learn.classes, learn.decode, learn.stats = None if classes is None else list(classes), decode, stats
+    learn.detector_settings = DetectorSettings(None if classes is None else list(classes), decode, stats)
     detector_of(learn)  # A head that does not fit the vocab is refused now, and not after an epoch.
     return learn

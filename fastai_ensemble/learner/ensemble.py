@@ -6,13 +6,14 @@ from typing import Any
 from fastai.learner import Learner
 from fastcore.meta import delegates
 
+from ..data.source import image_inputs
 from ..detections import DetectionSet
 from ..detections.alignment import shared_catalog
-from ..detections.sets import BACKGROUND, match_names
+from ..detections.vocab import BACKGROUND, joint_vocab
 from ..fusion import check_options, fuse
 from ..fusion.options import as_weights
 from ..views import View, as_views
-from .inference import Sources, run_views, vocab_of
+from .inference import Sources, run_views
 
 
 def _views_per_learner(learners: Sequence[Learner], views: Any) -> list[list[View]]:
@@ -25,17 +26,10 @@ def _views_per_learner(learners: Sequence[Learner], views: Any) -> list[list[Vie
     return [as_views(own) for own in views]
 
 
-def _joint_vocab(learners: Sequence[Learner]) -> list[str]:
-    """The first learner's classes, then those that each further one adds."""
-    joint = [BACKGROUND]
-    for position, learn in enumerate(learners):
-        vocab = vocab_of(learn)
-        if vocab is None:
-            raise ValueError(
-                f"learner {position} has no vocab, so its classes cannot be matched to the others' by name"
-            )
-        joint += [name for name, label in zip(vocab, match_names(vocab, joint)) if label < 0]
-    return joint
+def _joint_vocab(sets: Sequence[DetectionSet]) -> list[str]:
+    if any(one.vocab is None for one in sets):
+        raise ValueError("one of `learners` has no vocab, so its classes cannot be matched to the others' by name")
+    return joint_vocab([BACKGROUND], [one.vocab or [] for one in sets])
 
 
 def ensemble_preds(learners: Sequence[Learner], items: Any = None, views: Any = None) -> Sources:
@@ -43,15 +37,17 @@ def ensemble_preds(learners: Sequence[Learner], items: Any = None, views: Any = 
 
     The arguments are those of `ensemble_wbf`.
     """
-    per_learner, vocab = _views_per_learner(learners, views), _joint_vocab(learners)
+    per_learner = _views_per_learner(learners, views)
     items = list(items) if isinstance(items, Iterator) else items
-    sources, targs = [], None
-    for position, (learn, own_views) in enumerate(zip(learners, per_learner)):
-        # The first learner's validation images stand for all, since the others may have split theirs otherwise.
-        own_sources, own_targs = run_views(learn, 1, None, items, own_views, None)
-        if position == 0 and items is None:
-            items, targs = own_sources[0].items, own_targs and own_targs.with_vocab(vocab).described(known_labels=None)
-        sources += [source.with_vocab(vocab) for source in own_sources]
+    sources, targs = run_views(learners[0], 1, None, items, per_learner[0], None)
+    # The first learner's validation images stand for all, since the others may have split theirs otherwise.
+    items = image_inputs(learners[0].dls[1].dataset) if items is None else items
+    for learn, own_views in zip(learners[1:], per_learner[1:]):
+        own_sources, _ = run_views(learn, 1, None, items, own_views, None)
+        sources += [source.described(items=None, image_ids=None) for source in own_sources]
+    vocab = _joint_vocab(sources)
+    sources = [source.with_vocab(vocab) for source in sources]
+    targs = None if targs is None else targs.with_vocab(vocab).described(known_labels=None)
     facts = {name: value for name, value in vars(shared_catalog(sources)).items() if name != "known_labels"}
     return [source.described(**facts) for source in sources], targs
 

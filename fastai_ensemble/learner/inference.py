@@ -4,20 +4,18 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from fastai.callback.fp16 import MixedPrecision
-from fastai.data.core import Datasets, TfmdLists, test_set
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 from fastprogress.fastprogress import progress_bar
-from PIL import Image
 from torch import Tensor
 
-from ..adapters import Decode, Detector, adapt
-from ..data.source import LoaderSource
+from ..adapters import Decode, Detector, Stats, adapt
+from ..data.labelling import vocab_in
+from ..data.source import LoaderSource, new_dataset
 from ..detections import Detections, DetectionSet
 from ..distributed import gather, own_share, unsharded
 from ..tta import ViewRunner
@@ -28,35 +26,22 @@ Sources = tuple[list[DetectionSet], DetectionSet | None]
 """One set of predictions per view, and the truth if there is any."""
 
 
-def vocab_of(learn: Learner) -> list[str] | None:
-    """The names of the learner's labels, if its data has them."""
-    vocab = getattr(learn.dls, "vocab", None)
-    return None if vocab is None else [str(name) for name in vocab]
+class DetectorSettings(NamedTuple):
+    """What `detection_learner` was told of its model."""
+
+    classes: list[str] | None = None
+    decode: Decode | None = None
+    stats: Stats | None = None
 
 
 def detector_of(learn: Learner, decode: Decode | None = None) -> Detector:
     """The adapter for the learner's model, with the settings that `detection_learner` was given."""
-    settings = vars(learn)  # `getattr` on a learner falls through to its model.
-    return adapt(get_model(learn.model), vocab_of(learn), decode or settings.get("decode"), settings.get("classes"))
-
-
-def _is_one_item(items: Any) -> bool:
-    if isinstance(items, np.ndarray | Tensor):
-        return items.ndim in (2, 3)
-    return isinstance(items, str | bytes | os.PathLike | Image.Image)
-
-
-def _new_dataset(like: Any, items: Any) -> Any:
-    if _is_one_item(items):
-        items = [items]
-    elif not hasattr(items, "iloc"):
-        items = list(items)
-    if not len(items) or not isinstance(like, Datasets | TfmdLists):
-        return items
-    try:
-        return test_set(like, items)
-    except AssertionError as error:
-        raise TypeError(f"`items` are not of a kind that the learner's loader reads. {error}") from None
+    settings = vars(learn).get("detector_settings")  # `getattr` on a learner falls through to its model.
+    classes, own_decode, stats = settings or DetectorSettings()
+    detector = adapt(get_model(learn.model), vocab_in(learn.dls), decode or own_decode, classes)
+    # Any other learner's model gets its input as the loader makes it, for so it was trained.
+    detector.stats = None if settings is None else stats or detector.stats
+    return detector
 
 
 class Inference:
@@ -69,17 +54,17 @@ class Inference:
         if not hasattr(loader, "dataset"):
             raise TypeError(f"`dl` is a {type(loader).__name__}; pass a `DataLoader`, such as `dls.test_dl(files)`")
         self.learn, self.detector = learn, detector_of(learn, decode)
-        stats = (learn.stats or self.detector.stats) if "stats" in vars(learn) else None
         # As in validation, the model goes where the data is.
         weights = next(learn.model.to(getattr(learn.dls, "device", None)).parameters(), None)
         self.device = None if weights is None else weights.device
 
         def finish(images: Tensor) -> Tensor:
-            images = renormalize(images, loader, stats)
+            images = renormalize(images, loader, self.detector.stats)
             return images if weights is None else images.to(weights)
 
-        dataset = loader.dataset if items is None else _new_dataset(loader.dataset, items)
-        self.source = LoaderSource(loader, dataset, self.detector.vocab, finish)
+        dataset = loader.dataset if items is None else new_dataset(loader.dataset, items)
+        relatives = [getattr(one, "dataset", None) for one in (loader, learn.dls[0])]
+        self.source = LoaderSource(loader, dataset, self.detector.vocab, relatives, finish)
         self.runner = ViewRunner(self.detector, self.source, as_views(views))
 
     def _autocast(self) -> AbstractContextManager[Any]:
@@ -107,7 +92,10 @@ class Inference:
 
     def _as_sets(self, indices: Sequence[int], found: list[list[Detections]], truths: list[Any]) -> Sources:
         facts = vars(self.source.catalog(indices, [views[0].size for views in found]))
-        own_facts = {**facts, "known_labels": self.detector.known_labels()}
+        known, vocab = self.detector.known_labels(), self.detector.vocab
+        if known is None and vocab is not None and facts["vocab"] != vocab:
+            known = list(range(len(vocab)))
+        own_facts = {**facts, "known_labels": known}
         views = range(len(self.runner.views))
         sources = [DetectionSet(image[view] for image in found).described(**own_facts) for view in views]
         has_truth = truths and all(truth is not None for truth in truths)
@@ -118,6 +106,8 @@ def run_views(
     learn: Learner, ds_idx: int, dl: Any, items: Any, views: Iterable[View] | None, decode: Decode | None
 ) -> Sources:
     """The sources for `items`, or else for `dl`, or else for the learner's loader `ds_idx`."""
+    if not isinstance(ds_idx, int):
+        raise TypeError(f"`ds_idx` is a {type(ds_idx).__name__}; pass new images as `items=`, or a loader as `dl=`")
     if isinstance(items, str | os.PathLike) and Path(items).is_dir():
         raise ValueError(f"`items` is the folder {items}; pass its files, as `get_image_files(folder)` lists them")
     inference = Inference(learn, learn.dls[ds_idx] if dl is None else dl, items, views, decode)

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastai.learner import Learner, Metric
 
+from ..data.labelling import vocab_in
 from ..detections import Detections, DetectionSet
 from ..distributed import count_unpadded, gather, is_sharded
 from ..evaluation import MAX_DETS, MeanAPResult, has_objects, mean_ap
@@ -40,7 +41,9 @@ class MeanAP(Metric):
         else:  # A learner of the user's own making, with boxes in the batch's pixels.
             detector = detector_of(learn)
             preds = detector.decode(learn.pred, learn.xb[0])
-            targs = DetectionSet(batch_targets(learn.xb[0], learn.yb[0], learn.yb[1], detector.vocab))
+            targs = DetectionSet(
+                batch_targets(learn.xb[0], learn.yb[0], learn.yb[1], detector.vocab, vocab_in(learn.dl))
+            )
         self._is_partial = is_sharded(learn.dl)
         self._pairs += list(zip(preds, targs))[: count_unpadded(learn.dl, len(preds))]
 

@@ -9,6 +9,7 @@ from fastai.vision.augment import DihedralItem, FlipItem, RandomResizedCropGPU
 from torch import Tensor, nn
 
 from ..adapters import adapt
+from ..data.labelling import vocab_in
 from ..distributed import unsharded
 from .batches import batch_targets, renormalize
 from .inference import detector_of
@@ -61,8 +62,8 @@ class DetectionCallback(Callback):
         _check_transforms(unsharded(self.dl))
         if self.loss_func is model_loss and not self.detector.has_loss:
             raise ValueError(
-                f"{type(self.detector.model).__name__} is neither a torchvision nor a transformers detector; to train "
-                "it, pass `loss_func=`, a function of its output and the batch's boxes and labels"
+                f"{type(self.detector.model).__name__} gives no loss as torchvision's and transformers' detectors do; "
+                "to train it, pass `loss_func=`, a function of its output and the batch's boxes and labels"
             )
         known, vocab = self.detector.known_labels(), self.detector.vocab
         if known is not None:
@@ -73,10 +74,10 @@ class DetectionCallback(Callback):
         return self.loss_func is model_loss and self.detector.has_loss and bool(self.yb)
 
     def before_batch(self) -> None:
-        images = renormalize(self.xb[0], unsharded(self.dl), self.learn.stats or self.detector.stats)
+        images = renormalize(self.xb[0], unsharded(self.dl), self.detector.stats)
         self.learn.xb = (images,)
         if self._computes_loss():
-            targets = batch_targets(images, self.yb[0], self.yb[1], self.detector.vocab)
+            targets = batch_targets(images, self.yb[0], self.yb[1], self.detector.vocab, vocab_in(self.dl))
             self.learn.xb = self.detector.loss_inputs(images, targets)
             if not self.training:
                 self.contexts.enter_context(self.detector.validation_loss_mode())

@@ -78,4 +78,4 @@ class PlainDetections(_OriginalPixels):
         self.tta_views, self.fusion = [View()], {}
 
     def is_needed(self) -> bool:
-        return bool(self.metrics) and not any(isinstance(cb, WBFCallback) for cb in self.cbs)
+        return bool(self.metrics and self.yb) and not any(isinstance(cb, WBFCallback) for cb in self.cbs)

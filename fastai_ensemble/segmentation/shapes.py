@@ -53,11 +53,27 @@ def _whole_numbers(targets: Tensor) -> Tensor:
 
 
 def _is_strided(small: torch.Size, large: torch.Size) -> bool:
-    """Whether a network's stride, rounding either way, could make `small` of `large`."""
-    return len(small) in _INTERPOLATION and all(
-        0 < own <= full and any(abs(full / stride - own) < 1 for stride in (full // own, -(-full // own)))
-        for own, full in zip(small, large)
-    )
+    """Whether a network's stride, rounding either way, could make `small` of `large`. A volume's depth has its own."""
+    if len(small) not in _INTERPOLATION or not all(0 < own <= full for own, full in zip(small, large)):
+        return False
+    strides = [{s for s in range(1, full + 1) if abs(full / s - own) < 1} for own, full in zip(small, large)]
+    return all(strides) and bool(set.intersection(*strides[-2:]))
+
+
+def as_unambiguous(output: Any, targets: Any) -> Tensor:
+    """Predictions that come from no model: whole floats are a mask, and what may be probabilities is refused."""
+    preds, targets = _plain(main_output(output)), _plain(targets)
+    if not preds.is_floating_point() or preds.numel() != targets.numel() or preds.is_meta or not preds.numel():
+        return preds
+    if bool((preds >= 0).all()):
+        if torch.equal(preds, preds.round()) and bool(preds.isfinite().all()):
+            return preds.long()
+        if bool((preds <= 1).all()):
+            raise ValueError(
+                "the predictions have one channel and lie in [0, 1], so they look like probabilities, as `get_preds` "
+                "gives them; pass the mask `preds > 0.5`, or logits"
+            )
+    return preds
 
 
 def align(output: Any, targets: Any, axis: int = 1) -> tuple[Tensor, Tensor]:

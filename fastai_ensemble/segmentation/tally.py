@@ -4,10 +4,12 @@ import threading
 import weakref
 from typing import Any
 
+from torch import nn
+
 from ..distributed import count_unpadded, gather, is_sharded
 from .counting import BatchCounts, add_counts, count_batch, settle
 from .scores import ClassCounts
-from .shapes import align, main_output
+from .shapes import align, as_unambiguous, main_output
 from .void import Void, as_codes, as_void_spec, codes_of, ignore_index_of, resolve_void
 
 _BATCHES_PER_SUM = 16
@@ -20,6 +22,13 @@ class _LastBatch(threading.local):
 
 
 _last = _LastBatch()
+
+
+def _ends_in_sigmoid(learn: Any) -> bool:
+    """Whether a learner's loss shows that its model gives probabilities."""
+    loss = getattr(learn, "loss_func", None)
+    loss = getattr(loss, "func", loss)
+    return isinstance(loss, nn.BCELoss) or loss is nn.functional.binary_cross_entropy
 
 
 class Tally:
@@ -53,11 +62,15 @@ class Tally:
         """Count a batch that comes from no learner."""
         if self._settings is None:
             self._resolve(None)
-        self._add(count_batch(*align(output, targets, self.axis), self.void, len(self.codes or ())))
+        self._add(
+            count_batch(*align(as_unambiguous(output, targets), targets, self.axis), self.void, len(self.codes or ()))
+        )
 
     def own_batch(self, learn: Any) -> tuple[Any, Any]:
         """The learner's predictions and targets, aligned, less the duplicates that even out the ranks."""
         preds, targets = align(learn.pred, learn.yb[0], self.axis)
+        if preds.is_floating_point() and preds.shape[1] == 1 and _ends_in_sigmoid(learn):
+            preds = preds - 0.5
         loader = getattr(learn, "dl", None)
         if not is_sharded(loader):
             return preds, targets

@@ -1,7 +1,8 @@
 """From what a user calls void to the target values that count for nothing."""
 
 import difflib
-from collections.abc import Iterable
+import reprlib
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -19,7 +20,10 @@ def as_void_spec(void: Any) -> VoidSpec:
     entries = list(void) if isinstance(void, Iterable) and not isinstance(void, str | bytes) else [void]
     for entry in entries:
         if isinstance(entry, bool) or not isinstance(entry, str | Integral):
-            raise TypeError(f"`void` holds {entry!r}; pass a class name, an index, several of them, or () for none")
+            raise TypeError(
+                f"`void` holds {reprlib.repr(entry)}; pass a class name, an index, several of them, or () for none. "
+                "In a learner, write `metrics=seg_metrics()`, with the parentheses"
+            )
     return tuple(str(entry) if isinstance(entry, str) else int(entry) for entry in entries)
 
 
@@ -27,6 +31,10 @@ def as_codes(codes: Any) -> list[str] | None:
     """Class names as plain text, less the spaces and the byte-order mark that a codes.txt leaves on them."""
     if isinstance(codes, str):
         raise TypeError(f"`codes` is {codes!r}; pass the list of class names")
+    if isinstance(codes, Mapping):  # From index to name, as transformers' `id2label`, or the other way.
+        is_by_name = all(isinstance(index, Integral) for index in codes.values())
+        names = {int(value if is_by_name else key): key if is_by_name else value for key, value in codes.items()}
+        codes = [names.get(index, index) for index in range(max(names, default=-1) + 1)]
     return None if codes is None else [str(code).strip("\ufeff \t\r\n") for code in codes]
 
 

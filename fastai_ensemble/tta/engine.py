@@ -149,5 +149,5 @@ def _merge(pieces: list[Detections], size: Size) -> Detections:
     """The crops of one view as one source, in which an object that several crops saw stands once."""
     if len(pieces) == 1:
         return Detections.wrap(pieces[0].columns, size)
-    merged = fuse(pieces)
+    merged = fuse(pieces, reach=0, decay=0)  # Runners-up and decay are left to the fusion of the views.
     return Detections.wrap(merged.columns, size, merged.region_array)

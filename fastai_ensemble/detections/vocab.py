@@ -1,0 +1,46 @@
+"""Lists of class names, and matching one to another."""
+
+from collections.abc import Iterable, Sequence
+
+BACKGROUND = "#na#"
+"""fastai's name for label 0, which marks the padding rows of a batch."""
+
+
+def match_names(names: Sequence[str], vocab: Sequence[str]) -> list[int]:
+    """Each name's index in `vocab`, or -1. An exact match wins over one that differs in case, spaces or underscores."""
+
+    def loose(name: str) -> str:
+        return name.casefold().replace("_", " ").strip()
+
+    exact = {name: label for label, name in enumerate(vocab)}
+    near = {loose(name): label for label, name in enumerate(vocab)}
+    return [exact.get(name, near.get(loose(name), -1)) for name in names]
+
+
+def first_class(vocab: Sequence[str] | None) -> int:
+    """The label of the first real class: 1 where label 0 is fastai's background."""
+    return int(bool(vocab and vocab[0] == BACKGROUND))
+
+
+def shared_vocab(vocabs: Sequence[list[str] | None], owner: str) -> list[str] | None:
+    """The vocab that all have who have one. An error names the one that differs as `owner` and its position."""
+    shared, first = None, 0
+    for position, vocab in enumerate(vocabs):
+        if shared is None:
+            shared, first = vocab, position
+        elif vocab is not None and vocab is not shared and vocab != shared:
+            label = next((i for i, (a, b) in enumerate(zip(shared, vocab)) if a != b), min(len(shared), len(vocab)))
+            raise ValueError(
+                f"the vocabs of {owner} {first} and {owner} {position} disagree at label {label}: "
+                f"{shared[label : label + 1]} and {vocab[label : label + 1]}. "
+                "Match them by name with `DetectionSet.with_vocab`"
+            )
+    return shared
+
+
+def joint_vocab(first: list[str], others: Iterable[Sequence[str]]) -> list[str]:
+    """`first`, followed by the classes that each of `others` adds."""
+    joint = list(first)
+    for other in others:
+        joint += [name for name, label in zip(other, match_names(other, joint)) if label < 0 and name != BACKGROUND]
+    return joint
