@@ -20,7 +20,7 @@ from .segmentation import (
     seg_scores,
 )
 from .tuning import compare_fusion, tune_fusion, view_budget
-from .views import View, Views
+from .views import SingleView, Views
 
 __all__ = [
     "DetectionDataLoaders",
@@ -34,7 +34,7 @@ __all__ = [
     "PixelAccuracy",
     "ResizeShorter",
     "SegmentationReport",
-    "View",
+    "SingleView",
     "Views",
     "WBFCallback",
     "WeightedF1",

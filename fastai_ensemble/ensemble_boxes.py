@@ -57,7 +57,7 @@ def _refuse(model: int, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarra
     checks.as_scores(scores, len(scores), f"scores_list[{model}]")
     if np.isnan(labels).any():
         raise ValueError(f"`labels_list[{model}]` holds NaN; pass whole numbers")
-    row = np.isfinite(boxes).all(1).argmin()
+    row = np.isfinite(boxes.astype(np.float32)).all(1).argmin()
     raise ValueError(
         f"`boxes_list[{model}][{row}]` is {boxes[row].tolist()}; remove the boxes that hold NaN or infinity"
     )

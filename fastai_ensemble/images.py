@@ -6,10 +6,15 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from .geometry import Size
-from .views import View
+from .views import SingleView
 
 # The view that turns a stored picture upright, for each EXIF orientation that swaps its width and height.
-_QUARTER_TURNS = {5: View("h", rot90=True), 6: View("hv", rot90=True), 7: View("v", rot90=True), 8: View(rot90=True)}
+_QUARTER_TURNS = {
+    5: SingleView("h", rot90=True),
+    6: SingleView("hv", rot90=True),
+    7: SingleView("v", rot90=True),
+    8: SingleView(rot90=True),
+}
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:

@@ -47,7 +47,7 @@ def _backdrop(ax: Axes, image: Any, size: Size | None, boxes: Sequence[Detection
 
 def _outline(ax: Axes, found: Detections, color: Any, linewidth: float, linestyle: Any = "-") -> None:
     corners = found.columns.boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
-    halo = [patheffects.withStroke(linewidth=linewidth + 1.2, foreground="black", alpha=0.6)]
+    halo = [patheffects.withStroke(linewidth=linewidth + 1, foreground="black", alpha=0.45)]
     options = {"linewidths": linewidth, "linestyles": linestyle, "path_effects": halo}
     ax.add_collection(PolyCollection(list(corners), facecolors="none", edgecolors=color, **options), autolim=False)
 
@@ -110,11 +110,12 @@ def show_detections(
     _backdrop(ax, image, found.size, [found])
     entries = _show_truth(ax, truth)
     classes = dict(sorted(zip(found.columns.labels.tolist(), found.names)))
-    styles = {label: _style(label - first_class(found.vocab)) for label in classes}
+    # Solid lines only, since dashes mean the truth.
+    styles = {label: {"color": _style(label - first_class(found.vocab))["color"]} for label in classes}
     for label, style in styles.items():
         _outline(ax, found[found.labels == label], linewidth=1.6, **style)
     # In a crowd the names would hide the boxes, so they go to a legend if one can tell the classes apart.
-    has_legend = len(found) > 8 and len({str(style) for style in styles.values()}) == len(styles) <= _MAX_LEGEND
+    has_legend = len(found) > 8 and len({style["color"] for style in styles.values()}) == len(styles)
     _tag(ax, found, [styles[label]["color"] for label in found.columns.labels.tolist()], not has_legend)
     _legend(ax, [(name, styles[label]) for label, name in classes.items() if has_legend] + entries)
     ax.set_title(title or "", fontsize=10, parse_math=False)
@@ -198,11 +199,11 @@ def show_fusion(
     """
     ax, fused = axes_or_new(ax, figsize or (8, 7)), _confident(fused, min_score)
     _backdrop(ax, image, fused.size, [fused, *sources])
-    _outline(ax, fused, "black", 3)
+    _outline(ax, fused, "black", 3.5)
     entries = []
     for index, (name, source) in enumerate(zip(source_names(names, len(sources)), sources)):
         if len(shown := _confident(source, min_score)):
-            _outline(ax, shown, linewidth=0.9, **_style(index))
+            _outline(ax, shown, linewidth=1.3, **_style(index))
             entries.append((name, _style(index)))
     _tag(ax, fused, ["black"] * len(fused), len(fused) <= 8)
     _legend(ax, [*entries[:_MAX_LEGEND], ("fused", {"color": "black"}), *_show_truth(ax, truth)])

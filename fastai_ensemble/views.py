@@ -24,7 +24,7 @@ def _check_type(name: str, value: Any, kind: type, wanted: str) -> None:
 
 
 @dataclass(frozen=True)
-class View:
+class SingleView:
     """One look at an image, and so one source for fusion.
 
     Args:
@@ -80,8 +80,8 @@ class View:
         return " ".join(part for part in [*parts, self.tile and f"tiles of {self.tile}"] if part)
 
 
-class Views(Sequence[View]):
-    """Every combination of some flips, scales and turns, as a sequence of `View`s. The default is six views.
+class Views(Sequence[SingleView]):
+    """Every combination of some flips, scales and turns, as a sequence of `SingleView`s. The default is six views.
 
     Args:
         flips: The axes that may flip: `''`, `'h'`, `'v'` or `'hv'`. The unflipped image is always looked at.
@@ -113,7 +113,7 @@ class Views(Sequence[View]):
         if len(tiles) * len(scales) * len(turns) * len(_FLIPS_OF_AXES[flips]) > MAX_VIEWS:
             raise ValueError(f"`scales` makes over {MAX_VIEWS:,} views of an image; pass fewer scales")
         combinations = itertools.product(tiles, dict.fromkeys(scales), turns, _FLIPS_OF_AXES[flips])
-        self._views = [View(flip, scale, turn, side, overlap) for side, scale, turn, flip in combinations]
+        self._views = [SingleView(flip, scale, turn, side, overlap) for side, scale, turn, flip in combinations]
 
     def __len__(self) -> int:
         return len(self._views)
@@ -126,19 +126,19 @@ class Views(Sequence[View]):
         return f"Views(flips={self.flips!r}, scales={self.scales}, rot90={self.rot90}{tiling})"
 
 
-def as_views(views: Iterable[View] | View | None) -> list[View]:
+def as_views(views: Iterable[SingleView] | SingleView | None) -> list[SingleView]:
     """What a user passed as `views=`, as a list."""
     if views is None:
         return list(Views())
     listed = list(itertools.islice(views, MAX_VIEWS + 1)) if isinstance(views, Iterable) else [views]
     for view in listed:
-        _check_type("views", view, View, "`Views(...)` or a list of `View`s")
+        _check_type("views", view, SingleView, "`Views(...)` or a list of `SingleView`s")
     if not 0 < len(listed) <= MAX_VIEWS:
         raise ValueError(f"`views` holds {'too many' if listed else 'no'} views; pass from 1 to {MAX_VIEWS:,}")
     return listed
 
 
-def check_passes(views: list[View], size: Size) -> None:
+def check_passes(views: list[SingleView], size: Size) -> None:
     """Refuse tiles so small or so overlapping that an image of `size` would take absurdly many passes."""
     passes = Counter({index: view.passes(size) for index, view in enumerate(views)})
     if passes.total() > MAX_VIEWS:

@@ -52,8 +52,11 @@ def data(tmp_path_factory):
     (folder / "camvid/codes.txt").write_text("\n".join(CODES))
     (folder / "camvid/valid.txt").write_text("\n".join(file.name for file in files[12:]))
     write_coco(folder / "coco_val", write_scenes(folder / "coco_val", 52))
+    write_coco(folder / "small/coco_val", write_scenes(folder / "small/coco_val", 10))
     write_voc(folder / "bccd", write_scenes(folder / "bccd", 25))
     detr(CODES[1:4]).save_pretrained(folder / "detr")
+    for name in ("camvid", "bccd", "detr"):
+        (folder / "small" / name).symlink_to(folder / name)
     (folder / "hub/checkpoints").mkdir(parents=True)
     for name in ("resnet18", "resnet34"):
         model = torchvision.models.get_model(name, zero_init_residual=True)
@@ -72,7 +75,7 @@ def offline(data, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.chdir(data)
+    monkeypatch.chdir(data / "small")
 
 
 @pytest.mark.usefixtures("offline")
@@ -98,7 +101,7 @@ def test_a_pages_code_runs(page):
     names = {"__name__": "__main__"}
     exec("from fastai.vision.all import *\nfrom fastai_ensemble import *", names)
     if page.stem == "tuning":
-        exec("dls = DetectionDataLoaders.from_coco('coco_val/instances.json', 'coco_val/images', seed=0)", names)
+        exec("dls = DetectionDataLoaders.from_coco('coco_val/instances.json', 'coco_val/images', valid_pct=1)", names)
         names["learn"], names["other_learn"] = (names["detection_learner"](names["dls"], detr(3)) for _ in range(2))
     for block in code_blocks(page):
         exec(block, names)

@@ -44,7 +44,7 @@ from fastai_ensemble import (
     Detections,
     MeanAP,
     ResizeShorter,
-    View,
+    SingleView,
     Views,
     WBFCallback,
     fuse,
@@ -214,7 +214,7 @@ def test_tiling_holds_few_tiles_at_a_time(tmp_path):
     learn = plain_learner(block_dls(tmp_path, item_tfms=Resize(32)), Census(1, 1))
     gc.collect()
     before = sum(type(one) is TensorImage for one in gc.get_objects())
-    preds, _ = learn.tta_wbf(items=Image.new("RGB", (1500, 1500)), views=[View(tile=100, overlap=0)])
+    preds, _ = learn.tta_wbf(items=Image.new("RGB", (1500, 1500)), views=[SingleView(tile=100, overlap=0)])
     assert learn.model.calls == 113 and learn.model.most - before < 12 and len(preds[0]) == 0
 
 

@@ -13,7 +13,7 @@ from fastai_ensemble import (
     DetectionDataLoaders,
     Detections,
     DetectionSet,
-    View,
+    SingleView,
     Views,
     compare_fusion,
     detection_learner,
@@ -98,9 +98,9 @@ def test_the_comparison_agrees_with_a_plain_bootstrap():
 
 def test_the_budget_prefers_good_and_cheap_views():
     sources, targs = random_sets(jitters=(1.9, 0.5, 0.4, 0.5))
-    views = [View(scale=0.5), View(), View(tile=50, overlap=0), View("h")]
+    views = [SingleView(scale=0.5), SingleView(), SingleView(tile=50, overlap=0), SingleView("h")]
     budget = view_budget(sources, targs, views)
-    assert set(budget.best(2)) == {View(), View("h")} and views[2] not in budget.best(3)
+    assert set(budget.best(2)) == {SingleView(), SingleView("h")} and views[2] not in budget.best(3)
     for _, score, chosen in budget.table.itertuples(index=False):
         assert score == pytest.approx(mean_ap(fuse([sources[views.index(view)] for view in chosen]), targs).map)
     assert budget.table["mAP"].is_monotonic_increasing and budget.tried["passes"].max() == 7
@@ -130,7 +130,7 @@ def test_several_learners_with_their_own_loaders_vocabs_and_views(tmp_path):
     dls = DetectionDataLoaders.from_coco(*write_coco(tmp_path, document=document), valid_pct=0.5)
     red_only = detection_learner(dls, Reader(), classes=["-", "blue", "green", "red"])
     learners = [plain_learner(block_dls(tmp_path, item_tfms=Resize(200))), red_only]
-    views = [Views(scales=(1,)), [View("v")]]
+    views = [Views(scales=(1,)), [SingleView("v")]]
 
     sources, targs = ensemble_preds(learners, views=views)
     assert len(sources) == 3 and sources[2].vocab == targs.vocab == ["#na#", "blue", "green", "red", "dog"]

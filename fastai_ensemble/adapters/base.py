@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..detections import Detections, DetectionSet, checks
-from ..detections.sets import Catalog, offsets_of
+from ..detections.catalog import Catalog
+from ..detections.sets import offsets_of
 from ..detections.single import Columns
 from ..detections.vocab import first_class
 from ..geometry import Size

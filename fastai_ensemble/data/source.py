@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..detections import Detections, checks
-from ..detections.sets import Catalog
+from ..detections.catalog import Catalog
 from ..geometry import Size, affine
 from ..tta import Picture, size_of
 from .labelling import Labelling

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from .sets import Catalog, DetectionSet
+from .catalog import Catalog
+from .sets import DetectionSet
 from .vocab import shared_vocab
 
 

@@ -17,7 +17,8 @@ import numpy as np
 from ..json_files import corners, id_key, naming, read_json
 from . import checks
 from .alignment import shared_catalog
-from .sets import Catalog, DetectionSet, offsets_of
+from .catalog import Catalog
+from .sets import DetectionSet, offsets_of
 from .single import Columns
 
 KEY, VERSION = "fastai_ensemble", 1

@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -11,49 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from . import checks
+from .catalog import Catalog, Picked
 from .single import Columns, Detections, Origin
 from .vocab import match_names, shared_vocab
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-@dataclass(frozen=True)
-class Catalog:
-    """What a set knows of its images and classes. Every list of images is in the set's order."""
-
-    sizes: list[tuple[int, int] | None]
-    items: list[Any] | None = None
-    image_ids: list[Any] | None = None
-    vocab: list[str] | None = None
-    category_ids: list[Any] | None = None
-    """The data set's own id for each label."""
-    known_labels: list[int] | None = None
-    """The labels that the source could predict, if not all."""
-    has_raw_ids: bool = False
-    """Whether the labels are a file's category ids, read with no vocab to look them up in."""
-    pictures: Any = None
-    """`pictures[i]` opens image `i` as the loader did. It holds the loader's transforms, so it is never pickled."""
-
-    def take(self, rows: list[int]) -> "Catalog":
-        def pick(values: Any) -> Any:
-            return None if values is None else [values[row] for row in rows]
-
-        pictures = None if self.pictures is None else _Picked(self.pictures, rows)
-        picked = {name: pick(getattr(self, name)) for name in ("sizes", "items", "image_ids")}
-        return replace(self, pictures=pictures, **picked)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "pictures": None}
-
-
-@dataclass(frozen=True)
-class _Picked:
-    whole: Any
-    rows: list[int]
-
-    def __getitem__(self, index: int) -> Any:
-        return self.whole[self.rows[index]]
 
 
 def offsets_of(counts: Any) -> np.ndarray:
@@ -226,7 +189,7 @@ class DetectionSet(Sequence[Detections]):
         offsets = offsets_of(counts)
         rows = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
         regions = None if self.regions is None else [self.regions[image] for image in images]
-        origins = None if self.origins is None else _Picked(self.origins, images)
+        origins = None if self.origins is None else Picked(self.origins, images)
         return self.wrap(self.columns.take(rows), offsets, self.catalog.take(images), regions, origins)
 
     def __eq__(self, other: object) -> bool:

@@ -10,7 +10,8 @@ import torch
 
 from ..detections import Detections, DetectionSet, checks
 from ..detections.alignment import shared_catalog
-from ..detections.sets import Catalog, offsets_of
+from ..detections.catalog import Catalog
+from ..detections.sets import offsets_of
 from ..detections.single import Columns, Origin
 from ..detections.vocab import shared_vocab
 from ..native import run_jobs

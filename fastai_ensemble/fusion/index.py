@@ -66,12 +66,8 @@ def place(index: Index, rows: np.ndarray, row: int) -> None:
             return
         entry = block - 1
         block, lane = entry // LANES, entry % LANES
-        left, top, right, bottom = (
-            blocks[block, 0, lane],
-            blocks[block, 1, lane],
-            blocks[block, 2, lane],
-            blocks[block, 3, lane],
-        )
+        left, top = blocks[block, 0, lane], blocks[block, 1, lane]
+        right, bottom = blocks[block, 2, lane], blocks[block, 3, lane]
         if left <= x1 and top <= y1 and right >= x2 and bottom >= y2:
             return
         x1, y1 = x1 if x1 < left else left, y1 if y1 < top else top

@@ -9,6 +9,8 @@ JOINED, LENT = range(2)
 """The lines of `links`: the row whose fused box a row became part of, and one that it only voted for. -1 for none."""
 GROUP_IMAGE, GROUP_START = range(2)
 """The lines of `groups`. A group is the rows of one label in one image."""
+_FARTHEST = float(np.finfo(np.float32).max)
+"""The index holds float32, in which infinity marks an empty place."""
 
 
 @kernel
@@ -45,7 +47,7 @@ def rank_boxes(
                     if is_lenient and high < low:
                         low, high = high, low
                     staged[n, X1 + axis], staged[n, X2 + axis] = low, high
-                    valid, has_area = valid & (high - low >= 0) & (high - low < np.inf), has_area & (high > low)
+                    valid, has_area = valid & (-_FARTHEST <= low <= high <= _FARTHEST), has_area & (high > low)
                 if not valid:
                     return -1 - box
                 n_seen += 1

@@ -14,7 +14,7 @@ from torch import nn
 from ..adapters import Decode, Stats
 from ..detections import Detections, DetectionSet
 from ..evaluation import mean_ap
-from ..views import View
+from ..views import SingleView
 from .inference import DetectorSettings, Inference, detector_of, run_views
 from .training import DetectionCallback, backbone_and_head, model_loss
 from .validation import PlainDetections
@@ -32,7 +32,7 @@ class DetectionLearner(Learner):
 
         They are in the items' order, whatever `reorder` is.
         """
-        (preds,), targs = run_views(self, ds_idx, dl, items, [View()], None)
+        (preds,), targs = run_views(self, ds_idx, dl, items, [SingleView()], None)
         return preds, targs
 
     def summary(self) -> str:
@@ -49,14 +49,14 @@ class DetectionLearner(Learner):
 
     def predict(self, item: Any) -> Detections:
         """The detections in one file, PIL image or array, in its own pixels and sorted by score."""
-        (preds,), _ = Inference(self, self.dls.valid, [item], [View()], None).run_some([0])
+        (preds,), _ = Inference(self, self.dls.valid, [item], [SingleView()], None).run_some([0])
         return preds[0]
 
     def show_results(
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, **kwargs: Any
     ) -> None:
         """Draw the predictions on `max_n` images, and the truth dashed. `kwargs` go to `DetectionSet.show`."""
-        inference = Inference(self, self.dls[ds_idx] if dl is None else dl, None, [View()], None)
+        inference = Inference(self, self.dls[ds_idx] if dl is None else dl, None, [SingleView()], None)
         n_images = len(inference.source)
         indices = random.sample(range(n_images), min(max_n, n_images)) if shuffle else range(n_images)[:max_n]
         (preds,), targs = inference.run_some(indices)

@@ -12,14 +12,14 @@ from ..detections.alignment import shared_catalog
 from ..detections.vocab import BACKGROUND, joint_vocab
 from ..fusion import check_options, fuse
 from ..fusion.options import as_weights
-from ..views import View, as_views
+from ..views import SingleView, as_views
 from .inference import Sources, run_views
 
 
-def _views_per_learner(learners: Sequence[Learner], views: Any) -> list[list[View]]:
+def _views_per_learner(learners: Sequence[Learner], views: Any) -> list[list[SingleView]]:
     if isinstance(learners, Learner) or not len(learners) or not all(isinstance(one, Learner) for one in learners):
         raise TypeError("`learners` must be a list of fastai `Learner`s")
-    if not isinstance(views, list | tuple) or all(isinstance(view, View) for view in views):
+    if not isinstance(views, list | tuple) or all(isinstance(view, SingleView) for view in views):
         return [as_views(views)] * len(learners)
     if len(views) != len(learners):
         raise ValueError(f"`views` has {len(views)} entries for {len(learners)} learners; pass one `Views` for each")

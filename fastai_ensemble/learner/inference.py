@@ -19,7 +19,7 @@ from ..data.source import LoaderSource, new_dataset
 from ..detections import Detections, DetectionSet
 from ..distributed import gather, own_share, unsharded
 from ..tta import ViewRunner
-from ..views import View, as_views
+from ..views import SingleView, as_views
 from .batches import renormalize
 
 Sources = tuple[list[DetectionSet], DetectionSet | None]
@@ -48,7 +48,7 @@ class Inference:
     """The views of one data set through one learner."""
 
     def __init__(
-        self, learn: Learner, loader: Any, items: Any, views: Iterable[View] | None, decode: Decode | None
+        self, learn: Learner, loader: Any, items: Any, views: Iterable[SingleView] | None, decode: Decode | None
     ) -> None:
         loader = unsharded(loader)
         if not hasattr(loader, "dataset"):
@@ -103,7 +103,7 @@ class Inference:
 
 
 def run_views(
-    learn: Learner, ds_idx: int, dl: Any, items: Any, views: Iterable[View] | None, decode: Decode | None
+    learn: Learner, ds_idx: int, dl: Any, items: Any, views: Iterable[SingleView] | None, decode: Decode | None
 ) -> Sources:
     """The sources for `items`, or else for `dl`, or else for the learner's loader `ds_idx`."""
     if not isinstance(ds_idx, int):

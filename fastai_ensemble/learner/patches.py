@@ -10,7 +10,7 @@ from fastcore.meta import delegates
 from ..adapters import Decode
 from ..detections import DetectionSet
 from ..fusion import check_options, fuse
-from ..views import View, as_views
+from ..views import SingleView, as_views
 from .inference import run_views
 
 
@@ -20,7 +20,7 @@ def tta_preds(
     ds_idx: int = 1,
     dl: Any = None,
     items: Any = None,
-    views: Iterable[View] | None = None,
+    views: Iterable[SingleView] | None = None,
     decode: Decode | None = None,
 ) -> tuple[list[DetectionSet], DetectionSet | None]:
     """Detect on each view of each image, and return `(sources, targs)` with one unfused `DetectionSet` per view.
@@ -37,7 +37,7 @@ def tta_wbf(
     ds_idx: int = 1,
     dl: Any = None,
     items: Any = None,
-    views: Iterable[View] | None = None,
+    views: Iterable[SingleView] | None = None,
     decode: Decode | None = None,
     **kwargs: Any,
 ) -> tuple[DetectionSet, DetectionSet | None]:
@@ -49,7 +49,7 @@ def tta_wbf(
         ds_idx: The learner's loader to run on: 1 for validation, 0 for training (without its augmentation).
         dl: A loader to run on instead.
         items: New images to run on instead: files, PIL images or arrays.
-        views: A `Views` or a list of `View`s. The default is three scales, each plain and mirrored.
+        views: A `Views` or a list of `SingleView`s. The default is three scales, each plain and mirrored.
         decode: For a model whose output is not understood: `decode(output, images)` gives a list of `Detections`.
         kwargs: The options of `fuse`. `weights` has one entry per view.
     """

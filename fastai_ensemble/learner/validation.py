@@ -12,7 +12,7 @@ from fastcore.meta import delegates
 from ..adapters import Decode
 from ..distributed import shard_start
 from ..fusion import check_options, fuse
-from ..views import View, as_views
+from ..views import SingleView, as_views
 from .inference import Inference
 
 
@@ -24,7 +24,7 @@ class _OriginalPixels(Callback):
 
     order, run_train = Recorder.order - 1, False
     _stateattrs = ("inference",)
-    tta_views: list[View]
+    tta_views: list[SingleView]
     tta_decode: Decode | None = None
     fusion: dict[str, Any]
 
@@ -58,7 +58,7 @@ class WBFCallback(_OriginalPixels):
     """
 
     @delegates(fuse, but=["sources"])
-    def __init__(self, views: Iterable[View] | None = None, decode: Decode | None = None, **kwargs: Any) -> None:
+    def __init__(self, views: Iterable[SingleView] | None = None, decode: Decode | None = None, **kwargs: Any) -> None:
         self.tta_views, self.tta_decode, self.fusion = as_views(views), decode, kwargs
         check_options(len(self.tta_views), **kwargs)
 
@@ -75,7 +75,7 @@ class PlainDetections(_OriginalPixels):
     """Gives a `detection_learner`'s metrics the predictions of `get_preds`, unless a `WBFCallback` gives fused ones."""
 
     def __init__(self) -> None:
-        self.tta_views, self.fusion = [View()], {}
+        self.tta_views, self.fusion = [SingleView()], {}
 
     def is_needed(self) -> bool:
         return bool(self.metrics and self.yb) and not any(isinstance(cb, WBFCallback) for cb in self.cbs)

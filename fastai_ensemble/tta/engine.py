@@ -16,7 +16,7 @@ from ..detections.single import Columns
 from ..fusion import fuse
 from ..geometry import Size, affine, map_boxes
 from ..modes import modes_restored
-from ..views import View
+from ..views import SingleView
 from .canvas import Canvas, SizeRule, make_canvases
 from .frames import Frame, ImageResult, batch_alike, read_frames, tiling_of
 from .source import ImageSource, Picture, size_of
@@ -44,7 +44,7 @@ class ViewRunner:
     goes on with padded sizes, and at last with the loader's own size alone.
     """
 
-    def __init__(self, detector: Detector, source: ImageSource, views: list[View]) -> None:
+    def __init__(self, detector: Detector, source: ImageSource, views: list[SingleView]) -> None:
         self.detector, self.source, self.views = detector, source, views
         self._refusals = 0
 

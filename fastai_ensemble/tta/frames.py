@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..detections import Detections
 from ..geometry import Size, Window, windows
-from ..views import View, check_passes
+from ..views import SingleView, check_passes
 from .source import ImageSource, Picture, size_of
 
 Tiling = tuple[int, float] | None
@@ -19,7 +19,7 @@ Tiling = tuple[int, float] | None
 _WAITING_BATCHES = 4
 
 
-def tiling_of(view: View) -> Tiling:
+def tiling_of(view: SingleView) -> Tiling:
     return None if view.tile is None else (view.tile, view.overlap)
 
 
@@ -62,7 +62,7 @@ def _read_ahead(read: Callable[[int], Any], indices: Iterable[int], n_threads: i
 
 
 def read_frames(
-    source: ImageSource, indices: Iterable[int], views: list[View], results: list[ImageResult]
+    source: ImageSource, indices: Iterable[int], views: list[SingleView], results: list[ImageResult]
 ) -> Iterator[Frame]:
     """The frames that `views` need, from one decoding of each image. Each image adds its entry to `results`."""
     tilings = dict.fromkeys(map(tiling_of, views))

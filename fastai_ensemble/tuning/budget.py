@@ -14,7 +14,7 @@ from ..detections import DetectionSet
 from ..drawing import PALETTE, axes_or_new
 from ..evaluation import MAX_DETS
 from ..fusion import fuse
-from ..views import View, as_views
+from ..views import SingleView, as_views
 from .scoring import Scorer, as_sources
 
 
@@ -31,7 +31,7 @@ class ViewBudget:
         tried = self.tried.sort_values(["passes", "mAP"], ascending=[True, False])
         return tried[tried["mAP"] > tried["mAP"].cummax().shift(fill_value=-1)].reset_index(drop=True)
 
-    def best(self, passes: float) -> list[View]:
+    def best(self, passes: float) -> list[SingleView]:
         """The best views that take at most `passes` forward passes an image, for `tta_wbf(views=...)`."""
         table = self.table
         if passes < table["passes"].min():
@@ -43,7 +43,7 @@ class ViewBudget:
         ax, table = axes_or_new(ax, figsize or (7.5, 4.5)), self.table
         ax.plot(self.tried["passes"], self.tried["mAP"], ".", color="0.7", label="tried")
         ax.plot(table["passes"], table["mAP"], "o-", color=PALETTE[0], label="best for the budget")
-        before: list[View] = []
+        before: list[SingleView] = []
         for passes, score, views in table.head(10).itertuples(index=False):
             changes = [f"+ {view}" for view in views if view not in before]
             changes += [f"− {view}" for view in before if view not in views]
@@ -64,7 +64,7 @@ class ViewBudget:
         return "\n".join(["passes  mAP     views", *lines])
 
 
-def _mean_passes(view: View, source: DetectionSet) -> float:
+def _mean_passes(view: SingleView, source: DetectionSet) -> float:
     sizes = [size for size in source.catalog.sizes if size is not None]
     if view.tile is not None and not sizes:
         raise ValueError(f"the source of the view '{view}' has no image sizes, so its tiles cannot be counted")
@@ -74,7 +74,7 @@ def _mean_passes(view: View, source: DetectionSet) -> float:
 def view_budget(
     sources: Iterable[DetectionSet],
     targs: DetectionSet,
-    views: Iterable[View],
+    views: Iterable[SingleView],
     max_dets: int = MAX_DETS,
     **fusion: Any,
 ) -> ViewBudget:
