@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .detections import checks
-from .fusion.options import Options, as_weights, check_options
-from .fusion.paper import MAX, RESCALED_MAX
+from .fusion.options import MAX, RESCALED_MAX, Options, as_weights, check_options
 from .fusion.pipeline import InvalidBox, check_size, end_to_end, run_on_image
 
 __all__ = [

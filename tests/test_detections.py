@@ -136,7 +136,7 @@ def test_scoring_edges(coco):
 def test_a_saved_set_comes_back_whole(coco, tmp_path):
     preds, targs, _ = coco
     tiles = DetectionSet([Detections([BOX], [0.1], [0], (50, 50), [0, 0, 40, 45]), Detections([], [], [])], vocab=["a"])
-    for saved in (preds, tiles.with_vocab(["b", "a"]), preds[:1], preds[:0]):
+    for saved in (preds, tiles.with_vocab(["b", "a"]), preds[:1], preds[:0], random_sets(n_images=200)[0][0]):
         saved.save(tmp_path / "found.json")
         loaded = DetectionSet.load(tmp_path / "found.json")
         assert loaded == saved and loaded.catalog == saved.catalog

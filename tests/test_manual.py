@@ -120,6 +120,11 @@ def test_the_demo(tmp_path):
     assert sorted(file.name for file in tmp_path.iterdir()) == ["detection.png", "segmentation.png"]
 
 
+def test_importing_loads_nothing_heavy():
+    script = "import sys, fastai_ensemble; print({'numba', 'transformers', 'accelerate'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip() == "set()"
+
+
 def test_public_names_are_documented_and_shadow_none_of_fastais(capsys):
     assert not set(fastai_ensemble.__all__) & set(vars(fastai.vision.all))
     learner = fastai.vision.all.Learner

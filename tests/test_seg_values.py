@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from oracles import sklearn_scores
 
 from fastai_ensemble import MacroF1, MacroPrecision, PixelAccuracy, WeightedPrecision, seg_metrics, seg_scores
-from fastai_ensemble.segmentation import counting
+from fastai_ensemble.segmentation import counting, kernels
 
 
 def batch(seed=0, n_classes=5, shape=(3, 9, 11), void=()):
@@ -195,8 +195,8 @@ def test_the_kernel_survives_threads_and_fork():
 
 
 def test_the_kernel_respects_torchs_thread_count(monkeypatch):
-    threads, real, before = set(), counting.kernels.count_planar, torch.get_num_threads()
-    monkeypatch.setattr(counting.kernels, "count_planar", lambda *a: threads.add(threading.get_ident()) or real(*a))
+    threads, real, before = set(), kernels.count_planar, torch.get_num_threads()
+    monkeypatch.setattr(kernels, "count_planar", lambda *a: threads.add(threading.get_ident()) or real(*a))
     torch.set_num_threads(1)
     try:
         large_score()

@@ -9,6 +9,8 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from .sets import DetectionSet, offsets_of
 from .single import Columns
 
 KEY, VERSION = "fastai_ensemble", 1
+_RECORDS_PER_PIECE = 500
 
 
 def _image_ids(catalog: Catalog) -> list[Any]:
@@ -50,13 +53,13 @@ def _describe(preds: DetectionSet) -> dict[str, Any]:
     }
 
 
-def _write_whole(path: Path, text: str) -> None:
+def _write_whole(path: Path, pieces: Iterable[str]) -> None:
     """Write beside the file and rename, so that it is either the old one or the new."""
     path = path.resolve()
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
@@ -81,15 +84,24 @@ def write_results(preds: DetectionSet, path: Path) -> None:
             raise ValueError(
                 f"the class {name!r} has boxes but no category id; pass `category_ids` for the whole vocab"
             )
-    image_ids = _image_ids(preds.catalog)
-    rows = preds.image_of_each_box().tolist(), categories, preds.columns.xywh().tolist()
-    records = [
-        {"image_id": image_ids[image], "category_id": category, "bbox": box, "score": score}
-        for image, category, box, score in zip(*rows, [] if scores is None else scores.tolist())
-    ]
-    description = {KEY: _describe(preds)}
-    document = [records[0] | description, *records[1:]] if records else description
-    _write_whole(path, json.dumps(document, separators=(",", ":"), allow_nan=False, default=_as_json))
+    _write_whole(path, _as_text(preds, categories))
+
+
+def _as_text(preds: DetectionSet, categories: list[Any]) -> Iterator[str]:
+    """The file, a few records at a time: a dict for every box at once would keep the garbage collector busy."""
+    dumps = partial(json.dumps, separators=(",", ":"), allow_nan=False, default=_as_json)
+    image_ids, images, description = _image_ids(preds.catalog), preds.image_of_each_box(), {KEY: _describe(preds)}
+    for start in range(0, len(images), _RECORDS_PER_PIECE):
+        rows = slice(start, start + _RECORDS_PER_PIECE)
+        columns: Any = preds.columns.take(rows)
+        values = zip(images[rows].tolist(), categories[rows], columns.xywh().tolist(), columns.scores.tolist())
+        records = [
+            {"image_id": image_ids[image], "category_id": category, "bbox": box, "score": score}
+            for image, category, box, score in values
+        ]
+        records[0] |= {} if start else description
+        yield ("," if start else "[") + dumps(records)[1:-1]
+    yield "]" if len(images) else dumps(description)
 
 
 def _read_description(description: dict[str, Any]) -> DetectionSet:

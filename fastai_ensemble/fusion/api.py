@@ -14,9 +14,8 @@ from ..detections.catalog import Catalog
 from ..detections.sets import offsets_of
 from ..detections.single import Columns, Origin
 from ..detections.vocab import shared_vocab
-from ..native import run_jobs
+from ..threads import run_jobs
 from .options import Options, check_options
-from .pipeline import InvalidBox, Output, check_size, end_to_end, run_kernels, run_on_image
 from .sight import ALL_SEEN, with_classes, with_regions
 
 Source = TypeVar("Source", Detections, DetectionSet)
@@ -24,6 +23,7 @@ Source = TypeVar("Source", Detections, DetectionSet)
 _BOXES_PER_JOB = 16_384
 """A job's table then stays in a core's cache."""
 _LEAST_BOXES_PER_JOB = 1_500
+_JOBS_PER_WAVE = 64
 
 
 def fuse(
@@ -86,6 +86,8 @@ def _refuse(culprit: Detections, place: str) -> NoReturn:
 
 
 def _fuse_image(sources: list[Detections], options: Options) -> Detections:
+    from .pipeline import InvalidBox, check_size, end_to_end, run_on_image
+
     size, counts, has_regions = None, [], False
     for position, source in enumerate(sources):
         if size is not None and source.size not in (None, size):
@@ -134,6 +136,8 @@ def _split_into_jobs(input_offsets: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _fuse_sets(sources: list[DetectionSet], options: Options) -> DetectionSet:
+    from .pipeline import InvalidBox, Output, check_size, end_to_end, run_kernels
+
     catalog = shared_catalog(sources)
     source_offsets = np.stack([source.offsets for source in sources])
     input_offsets = source_offsets.sum(0)
@@ -144,12 +148,13 @@ def _fuse_sets(sources: list[DetectionSet], options: Options) -> DetectionSet:
     all_sight = _class_sight(sources, catalog, options)
     output, counts = Output.empty(int(input_offsets[-1])), np.zeros(len(input_counts), np.int64)
 
-    def work(job: tuple[int, int]) -> None:
-        first, last = job
+    def work(job: tuple[int, int, int]) -> None:
+        first, last, place = job
         bounds = source_offsets[:, first : last + 1]
         parts = [source.columns.take(slice(own[0], own[-1])) for source, own in zip(sources, bounds)]
         starts = bounds + (np.cumsum(bounds[:, -1] - bounds[:, 0]) - bounds[:, -1])[:, None]
-        room = Output._make(column[input_offsets[first] : input_offsets[last]] for column in output)
+        origins = output.origins[input_offsets[first] : input_offsets[last]]
+        room = Output._make([*(column[place:] for column in output[:3]), origins])
         sight = all_sight
         if has_regions:
             images = [[source[image] for source in sources] for image in range(first, last)]
@@ -161,19 +166,25 @@ def _fuse_sets(sources: list[DetectionSet], options: Options) -> DetectionSet:
             source, image = error.args[0], first + error.args[1]
             _refuse(sources[source][image], f"source {source}, image {image}")
 
-    jobs = _split_into_jobs(input_offsets)
-    run_jobs(work, jobs)
-    offsets = offsets_of(counts)
-    for column in output[:3]:  # Close the gaps in place: a second copy of a large result would raise the peak.
-        for first, last in jobs[1:]:
-            start, n = input_offsets[first], offsets[last] - offsets[first]
-            column[offsets[first] : offsets[last]] = column[start : start + n]
-        column.resize((offsets[-1], *column.shape[1:]), refcheck=False)
+    # A job gets room for all its input. Closing the gaps after each wave leaves the spare memory untouched.
+    jobs, n_fused = _split_into_jobs(input_offsets), 0
+    for start in range(0, len(jobs), _JOBS_PER_WAVE):
+        shift = n_fused - input_offsets[jobs[start][0]]
+        wave = [(first, last, input_offsets[first] + shift) for first, last in jobs[start : start + _JOBS_PER_WAVE]]
+        run_jobs(work, wave)
+        for first, last, place in wave:
+            n = int(counts[first:last].sum())
+            for column in output[:3]:
+                column[n_fused : n_fused + n] = column[place : place + n]
+            n_fused += n
+    for column in output[:3]:
+        column.resize((n_fused, *column.shape[1:]), refcheck=False)
     regions = None
     if has_regions:
         per_source = (source.regions or [None] * len(source) for source in sources)
         regions = [_shared_region(own, options) for own in zip(*per_source)]
-    return DetectionSet.wrap(Columns(*output[:3]), offsets, catalog, regions, _Origins(output.origins, source_offsets))
+    origins = _Origins(output.origins, source_offsets)
+    return DetectionSet.wrap(Columns(*output[:3]), offsets_of(counts), catalog, regions, origins)
 
 
 def _class_sight(sources: list[DetectionSet], catalog: Catalog, options: Options) -> Any:

@@ -9,8 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..detections.checks import as_array
-from .paper import CONF_TYPES
 
+AVG, MAX, BOX_AND_MODEL_AVG, ABSENT_MODEL_AWARE_AVG, RESCALED_MAX = range(5)
+CONF_TYPES = {
+    "avg": AVG,
+    "max": MAX,
+    "box_and_model_avg": BOX_AND_MODEL_AVG,
+    "absent_model_aware_avg": ABSENT_MODEL_AWARE_AVG,
+}
 METHODS: dict[str, dict[str, Any]] = {
     "wbf": {"iou_thr": 0.75, "reach": 0.2, "sharpness": 12, "strictness": 2, "doubt": 0.04, "decay": 1.4},
     "wbf_paper": {"iou_thr": 0.55, "conf_type": "avg", "allows_overflow": False},

@@ -5,16 +5,9 @@ from numba import int64
 
 from ..native import kernel
 from .index import BEFORE, Index, build, found, near, place, remove
+from .options import AVG, BOX_AND_MODEL_AVG, MAX, RESCALED_MAX
 from .ranking import GROUP_START, JOINED
 from .table import RANK, SCORE, SOURCE, TINY, WEIGHT, X1, Z2, iou
-
-AVG, MAX, BOX_AND_MODEL_AVG, ABSENT_MODEL_AWARE_AVG, RESCALED_MAX = range(5)
-CONF_TYPES = {
-    "avg": AVG,
-    "max": MAX,
-    "box_and_model_avg": BOX_AND_MODEL_AVG,
-    "absent_model_aware_avg": ABSENT_MODEL_AWARE_AVG,
-}
 
 
 @kernel

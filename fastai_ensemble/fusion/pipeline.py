@@ -9,10 +9,10 @@ from .index import new_index
 from .options import Options
 from .paper import paper_fusion
 from .ranking import collect_boxes, rank_boxes
-from .sight import ALL_SEEN
+from .sight import ALL_SEEN, Sight
 from .suppression import soft_suppress, suppress
 from .table import N_COLUMNS
-from .wbf import Sight, weighted_fusion
+from .wbf import weighted_fusion
 
 MAX_BOXES = 2_000_000
 """The most boxes that one image may have, over all its sources."""
@@ -67,7 +67,7 @@ def _apply_method(work: tuple[Any, ...], options: Options, sight: Sight, largest
         paper_fusion(*work, weights, *chains, iou_thr, own["conf_type"], own["allows_overflow"])
     elif options.method == "soft_nms":
         sigma = 0.0 if own["linear"] else own["sigma"]
-        soft_suppress(*work, np.empty(2 * largest, np.int64), iou_thr, sigma, own["min_score"])
+        soft_suppress(*work, np.empty(2 * largest, np.int64), np.empty(2 * largest), iou_thr, sigma, own["min_score"])
     else:
         suppress(*work, iou_thr, options.method == "nmw")
 

@@ -7,8 +7,10 @@ import numpy as np
 from ..detections import Detections
 from ..detections.sets import offsets_of
 from ..geometry import Size
-from .wbf import Sight
 
+Sight = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""What each source could see: `[R, 4]` windows, `[sources, images + 1]` starts of each one's windows (none is the
+whole image), and `[sources, labels]` flags for the classes that it knows. The last two are empty where all see all."""
 BORDER = 0.02
 """A box this near a region's inner border, as a share of the region's side, is taken as cut by it."""
 ALL_SEEN: Sight = np.empty((0, 4)), np.empty((0, 0), np.int64), np.empty((0, 0), bool)

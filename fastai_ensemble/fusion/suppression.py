@@ -46,11 +46,12 @@ def suppress(
 
 
 @subkernel
-def _play(rows: np.ndarray, bracket: np.ndarray, node: int) -> None:
-    """The better of a node's two children, by the scores in `WEIGHT`, goes on."""
-    left, right = bracket[2 * node], bracket[2 * node + 1]
-    tie = rows[left, WEIGHT] == rows[right, WEIGHT]
-    bracket[node] = left if rows[left, WEIGHT] > rows[right, WEIGHT] or (tie and left < right) else right
+def _play(bracket: np.ndarray, entered: np.ndarray, node: int) -> None:
+    """The better of a node's two children goes on."""
+    left, right = 2 * node, 2 * node + 1
+    wins_tie = (entered[right] == entered[left]) & (bracket[right] < bracket[left])
+    winner = left + ((entered[right] > entered[left]) | wins_tie)
+    bracket[node], entered[node] = bracket[winner], entered[winner]
 
 
 @kernel
@@ -61,36 +62,37 @@ def soft_suppress(
     n_groups: int,
     index: Index,
     bracket: np.ndarray,
+    entered: np.ndarray,
     iou_thr: float,
     sigma: float,
     min_score: float,
 ) -> None:
-    """Soft-NMS: Gaussian with a `sigma` above 0, else linear. `bracket` is room for twice the largest group.
+    """Soft-NMS: Gaussian with a `sigma` above 0, else linear.
 
-    A knock-out tournament finds the best box left. A decayed box replays its matches only once it has won.
+    A knock-out tournament finds the best box left, and a decayed box replays its matches only once it has won.
+    `bracket` and `entered` are room for twice the largest group: each match's winner, and the score it entered with.
     """
     for group in range(n_groups):
         start, stop = groups[GROUP_START, group], groups[GROUP_START, group + 1]
         n = build(index, rows, links[JOINED], start, stop)
         for row in range(start, stop):
-            rows[row, SCORE] = rows[row, WEIGHT] = -rows[row, RANK]
+            rows[row, SCORE] = entered[n + row - start] = -rows[row, RANK]
             links[JOINED, row], bracket[n + row - start] = -1, row
         for node in range(n - 1, 0, -1):
-            _play(rows, bracket, node)
-        while rows[bracket[1], WEIGHT] > min_score:
+            _play(bracket, entered, node)
+        while entered[1] > min_score:
             best = bracket[1]
-            if rows[best, WEIGHT] == rows[best, SCORE]:
-                links[JOINED, best], rows[best, WEIGHT] = best, -np.inf
+            node = n + best - start
+            if entered[1] == rows[best, SCORE]:
+                links[JOINED, best], entered[node] = best, -np.inf
                 remove(index, best)
                 for hit in range(near(index, rows, best, 0.0 if sigma else iou_thr, n, AROUND)):
                     row = found(index, hit)
                     overlap = iou(rows, best, row)
-                    rows[row, SCORE] *= (
-                        np.exp(-overlap * overlap / sigma) if sigma else 1 - overlap * (overlap > iou_thr)
-                    )
+                    linear = 1 - overlap * (overlap > iou_thr)
+                    rows[row, SCORE] *= np.exp(-overlap * overlap / sigma) if sigma else linear
             else:
-                rows[best, WEIGHT] = rows[best, SCORE]
-            node = (n + best - start) // 2
-            while node:
-                _play(rows, bracket, node)
+                entered[node] = rows[best, SCORE]
+            while node > 1:
                 node //= 2
+                _play(bracket, entered, node)

@@ -6,11 +6,8 @@ from numba import int64
 from ..native import kernel, subkernel
 from .index import AFTER, Index, build, found, near, remove
 from .ranking import GROUP_IMAGE, GROUP_START, JOINED, LENT
+from .sight import Sight
 from .table import LABEL, RANK, SCORE, SOURCE, TINY, WEIGHT, X1, X2, Y1, Y2, Z2, iou
-
-Sight = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""What each source could see: `[R, 4]` windows, `[sources, images + 1]` starts of each one's windows (none is the
-whole image), and `[sources, labels]` flags for the classes that it knows. The last two are empty where all see all."""
 
 
 @subkernel

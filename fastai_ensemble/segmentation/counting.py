@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..native import run_jobs
-from . import kernels
+from ..threads import run_jobs
+from .scores import PREDICTED
 from .shapes import NO_CLASS, predicted_classes, upsampled
 
 MAX_CLASSES = 10_000_000
@@ -67,6 +67,8 @@ def _flat_array(values: Tensor) -> np.ndarray:
 
 def _choose_kernel(preds: Tensor) -> tuple[Any, np.ndarray, tuple[Any, ...]]:
     """The kernel for the layout of `preds`, the array that it reads, and its arguments for their type."""
+    from . import kernels
+
     if not preds.is_floating_point():
         return kernels.count_masks, _flat_array(preds), ()
     integer, *bit_masks = _FLOAT_BITS[preds.dtype]
@@ -77,6 +79,8 @@ def _choose_kernel(preds: Tensor) -> tuple[Any, np.ndarray, tuple[Any, ...]]:
 
 
 def _count_on_cpu(preds: Tensor, targets: Tensor, n_classes: int, void: tuple[int, ...]) -> np.ndarray:
+    from . import kernels
+
     if preds.is_floating_point() and preds.shape[2:] != targets.shape[1:]:
         # An image at a time: the upsampled logits of a batch can take gigabytes.
         images = zip(preds.split(1), targets.split(1))
@@ -113,7 +117,7 @@ def count_with_torch(preds: Tensor, targets: Tensor, n_classes: int, void: tuple
     else:
         extremes = torch.cat([extremes, _extremes(predicted, void)])
         predicted = predicted.masked_fill(predicted < 0, n_classes)
-    slots = torch.stack([hit.add(targets, alpha=3), predicted.mul(3).add_(kernels.PREDICTED)])
+    slots = torch.stack([hit.add(targets, alpha=3), predicted.mul(3).add_(PREDICTED)])
     slots = slots.masked_fill_(skipped, 3 * n_classes).clamp_(0, 3 * n_classes)
     # Several copies of the table, so that atomic adds seldom wait on one another.
     n_slots = 3 * n_classes + 1

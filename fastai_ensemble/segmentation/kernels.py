@@ -2,13 +2,15 @@
 
 Floats arrive as the integers of their bits. That orders them as well, and serves fp16 and bf16, which numba lacks.
 Each kernel counts the pixels `start` to `stop` of the flat `targets` into the flat `table`, with room from
-`new_scratch`, and returns False if it meets a value that is neither a class nor void.
+`new_scratch`, and returns False if it meets a value that is neither a class nor void. The table's last row
+takes what does not count.
 """
 
 import numpy as np
 
 from ..intrinsics import LANES, first_greatest, prefetch
 from ..native import kernel, subkernel
+from .scores import PREDICTED
 
 BLOCK = 2048
 """Pixels at a time: their best logits and classes stay in the nearest cache."""
@@ -16,9 +18,6 @@ _PIECE = 128
 _LINE_BYTES = 64
 _NAN = np.int32(2**31 - 1)
 _LOWEST = np.int32(-(2**31))
-
-MISSED, HIT, PREDICTED = range(3)
-"""The columns of a table. It has a row per class, and a last one that takes what does not count."""
 
 
 def new_scratch(n_classes: int) -> np.ndarray:

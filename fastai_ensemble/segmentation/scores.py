@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from .kernels import HIT, MISSED, PREDICTED
-
+MISSED, HIT, PREDICTED = range(3)
+"""The columns of a table of counts, which has a row per class."""
 Absent = Literal["skip", "zero"]
 Weights = Literal["support", "predicted"]
 
