@@ -51,11 +51,15 @@ _SMALL = {
 _RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16, 32, 32], "depths": [1] * 4, "layer_type": "basic"}
 
 
+# Older releases of transformers must be told not to fetch a backbone of their own.
+_OWN_BACKBONE = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
+
+
 def _detr_like(family, stages=(4,), **options):
     def build(classes=CLASSES):
         resnet = transformers.ResNetConfig(out_indices=list(stages), **_RESNET)
         config = getattr(transformers, f"{family}Config")(
-            backbone_config=resnet, **_SMALL, **_names(classes), **options
+            backbone_config=resnet, **_OWN_BACKBONE, **_SMALL, **_names(classes), **options
         )
         return getattr(transformers, f"{family}ForObjectDetection")(config)
 
