@@ -2,10 +2,14 @@
 
 import numpy as np
 
+from ..intrinsics import prefetch
 from ..native import kernel, subkernel
 from .index import AFTER, AROUND, Index, build, found, near, remove
 from .ranking import GROUP_START, JOINED
-from .table import RANK, SCORE, TINY, WEIGHT, X1, Z2, iou
+from .table import RANK, SCORE, TINY, WEIGHT, X1, Z2, iou, prefetch_row
+
+_CACHED = 4096
+"""Up to so many boxes, a tournament stays in the cache."""
 
 
 @kernel
@@ -83,6 +87,11 @@ def soft_suppress(
         while entered[1] > min_score:
             best = bracket[1]
             node = n + best - start
+            for rival in range(4, 8 if n > _CACHED else 0):  # One of the semi-finalists is next.
+                prefetch_row(rows, bracket[rival])
+                for level in range(6):
+                    prefetch(entered, (n + bracket[rival] - start) >> level)
+                    prefetch(bracket, (n + bracket[rival] - start) >> level)
             if entered[1] == rows[best, SCORE]:
                 links[JOINED, best], entered[node] = best, -np.inf
                 remove(index, best)
