@@ -70,7 +70,7 @@ class DetectionDataLoaders(DataLoaders):
         return cls(train_dl, dls.valid, path=dls.path, device=dls.device)
 
     @classmethod
-    @delegates(from_detections.__func__, but=["truth"])  # type: ignore[attr-defined]
+    @delegates(from_detections.__func__, but=["truth"])
     def from_coco(cls, json_file: PathLike, image_folder: PathLike, **kwargs: Any) -> Self:
         """Create from a COCO annotation file and the folder that its `file_name`s are in.
 
@@ -80,7 +80,7 @@ class DetectionDataLoaders(DataLoaders):
         return cls.from_detections(read_coco(Path(json_file), Path(image_folder)), **kwargs)
 
     @classmethod
-    @delegates(from_detections.__func__, but=["truth"])  # type: ignore[attr-defined]
+    @delegates(from_detections.__func__, but=["truth"])
     def from_voc(cls, xml_folder: PathLike, image_folder: PathLike, **kwargs: Any) -> Self:
         """Create from a folder of Pascal VOC files and the folder of their images.
 
