@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..detections import Detections, checks
-from ..detections.catalog import Catalog
+from ..detections.catalog import Catalog, Picked
 from ..geometry import Size, affine
 from ..tta import Picture, size_of
 from .labelling import Labelling
@@ -24,7 +24,8 @@ from .uncropped import run_uncropped
 _MAX_THREADS = 8
 
 
-def _steps(loader: Any, event: str) -> list[Any]:
+def transforms_of(loader: Any, event: str) -> list[Any]:
+    """The transforms that `loader` runs at `event`. A plain torch loader has none."""
     pipeline = getattr(loader, event, None)
     return list(pipeline.fs) if isinstance(pipeline, Pipeline) else []
 
@@ -50,13 +51,13 @@ def _split_sample(sample: Any) -> tuple[Any, list[Any]]:
 
 
 class _Pictures:
-    """Some of a data set's images, opened when asked for."""
+    """A data set's images, opened when asked for."""
 
-    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
-        self.dataset, self.indices = dataset, indices
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
 
     def __getitem__(self, index: int) -> Any:
-        return _split_sample(self.dataset[self.indices[index]])[0]
+        return _split_sample(self.dataset[index])[0]
 
 
 class LoaderSource:
@@ -74,7 +75,7 @@ class LoaderSource:
         finish: Callable[[Tensor], Tensor],
     ) -> None:
         self.dataset, self.finish = _as_validation(dataset), finish
-        self.item_tfms, self.batch_tfms = _steps(loader, "after_item"), _steps(loader, "after_batch")
+        self.item_tfms, self.batch_tfms = transforms_of(loader, "after_item"), transforms_of(loader, "after_batch")
         self.scaler = next((tfm for tfm in self.item_tfms if isinstance(tfm, PointScaler)), None)
         self.labelling = Labelling(self.dataset, vocab, relatives, self.scaler)
         self.device = getattr(loader, "device", None)
@@ -121,7 +122,7 @@ class LoaderSource:
         items = None if self.items is None else [self.items[index] for index in indices]
         ids = None if items is None else self.labelling.image_ids(items)
         classes = self.labelling.vocab, self.labelling.category_ids()
-        return Catalog(sizes, items, ids, *classes, pictures=_Pictures(self.dataset, indices))
+        return Catalog(sizes, items, ids, *classes, pictures=Picked(_Pictures(self.dataset), list(indices)))
 
 
 def _is_one_item(items: Any) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..adapters import Stats
 from ..adapters.base import Target
+from ..data.source import transforms_of
 from ..detections.vocab import first_class, match_names
 
 
@@ -33,7 +34,7 @@ def renormalize(images: Tensor, loader: Any, stats: Stats | None) -> Tensor:
         return images
     mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in stats)
     gain, bias = 1 / std, -mean / std
-    for tfm in getattr(getattr(loader, "after_batch", None), "fs", ()):
+    for tfm in transforms_of(loader, "after_batch"):
         if isinstance(tfm, Normalize):
             own_mean, own_std = (torch.as_tensor(value).as_subclass(Tensor).cpu() for value in (tfm.mean, tfm.std))
             gain, bias = gain * own_std, bias + gain * own_mean

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..adapters import adapt
 from ..data.labelling import vocab_in
+from ..data.source import transforms_of
 from ..distributed import unsharded
 from .batches import batch_targets, renormalize
 from .inference import detector_of
@@ -30,8 +31,7 @@ def backbone_and_head(model: nn.Module) -> list[list[nn.Parameter]]:
 
 def _check_transforms(loader: Any) -> None:
     """Refuse the fastai transforms that would silently train on wrong boxes."""
-    tfms = [tfm for event in ("after_item", "after_batch") for tfm in getattr(getattr(loader, event, None), "fs", ())]
-    for tfm in tfms:
+    for tfm in transforms_of(loader, "after_item") + transforms_of(loader, "after_batch"):
         if isinstance(tfm, RandomResizedCropGPU):
             remedy = "the item transform `RandomResizedCrop`, and leave `min_scale` out of `aug_transforms`"
         elif isinstance(tfm, FlipItem | DihedralItem):
