@@ -1,0 +1,75 @@
+"""What users stored with each release still opens, and gives what it gave. `stored/make.py` records a release."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from fastai.vision.all import load_learner
+from scenes import plain_learner
+from stored import make
+from torch.utils._pytree import tree_flatten
+
+from fastai_ensemble import DetectionSet, fuse, mean_ap
+
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("stored/*/expected.json"))
+needs_same_python = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="fastai's exports hold bytecode, and these were made on Python 3.11"
+)
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(release):
+    return json.loads((release / "expected.json").read_text())
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return make.write_data()
+
+
+def assert_same(actual, expected, tolerance):
+    (values, layout), (wanted, wanted_layout) = tree_flatten(actual), tree_flatten(expected)
+    assert layout == wanted_layout
+    assert values == pytest.approx(wanted, abs=tolerance)
+
+
+@needs_same_python
+def test_an_exported_detector(release, expected, files):
+    assert_same(make.use_detector(load_learner(release / "detector.pkl"), files), expected["detector"], 1e-2)
+
+
+@needs_same_python
+def test_an_exported_segmenter(release, expected, files):
+    assert_same(make.use_segmenter(load_learner(release / "segmenter.pkl"), files), expected["segmenter"], 1e-9)
+
+
+@needs_same_python
+def test_a_loaded_learner_exports_again(release, expected, files):
+    for name, use in {"detector": make.use_detector, "segmenter": make.use_segmenter}.items():
+        load_learner(release / f"{name}.pkl").export("again.pkl")
+        assert_same(use(load_learner("again.pkl"), files), expected[name], 1e-2)
+
+
+def test_saved_detections(release, expected, files):
+    for name, description in expected["saved"].items():
+        assert_same(make.describe(DetectionSet.load(release / f"{name}.json")), description, 1e-4)
+    _, targs = plain_learner(make.detection_dls(valid_pct=1)).tta_wbf()
+    assert float(mean_ap(DetectionSet.load(release / "fused.json", like=targs), targs)) == expected["map"]
+
+
+def test_tuned_settings(release, expected):
+    sources = [DetectionSet.load(file) for file in sorted(release.glob("source*.json"))]
+    settings = json.loads((release / "settings.json").read_text())
+    assert_same(make.rows(fuse(sources, **settings)), expected["settings"], 1e-4)
+
+
+def test_the_files_name_no_machine(release):
+    for file in release.iterdir():
+        assert b"site-packages" not in file.read_bytes() and b"/tmp" not in file.read_bytes()
