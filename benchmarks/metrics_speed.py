@@ -24,6 +24,8 @@ SHAPES = [
     ((8, 32, 180, 240), "CamVid", torch.float32, torch.contiguous_format),
     ((2, 19, 1024, 2048), "noise", torch.float32, torch.contiguous_format),
     ((8, 21, 256, 256), "noise", torch.float32, torch.channels_last),
+    ((4, 19, 512, 1024), "noise", torch.float32, torch.channels_last),
+    ((8, 4, 512, 512), "noise", torch.float32, torch.channels_last),
     ((8, 16, 256, 256), "noise", torch.float32, torch.contiguous_format),
     ((2, 150, 512, 512), "noise", torch.float32, torch.contiguous_format),
     ((8, 150, 64, 64), "noise", torch.float32, torch.contiguous_format),

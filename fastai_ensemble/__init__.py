@@ -7,11 +7,14 @@ from .fusion import fuse
 from .learner import MeanAP, WBFCallback, detection_learner, ensemble_preds, ensemble_wbf
 from .plots import plot_pr_curves, show_before_after, show_fusion, show_members
 from .segmentation import (
+    ClassMaskBlock,
     MacroF1,
     MacroPrecision,
     MacroRecall,
+    MeanDice,
     MeanIoU,
     PixelAccuracy,
+    SegmentationLoss,
     SegmentationReport,
     WeightedF1,
     WeightedPrecision,
@@ -23,6 +26,7 @@ from .tuning import compare_fusion, tune_fusion, view_budget
 from .views import SingleView, Views
 
 __all__ = [
+    "ClassMaskBlock",
     "DetectionDataLoaders",
     "DetectionSet",
     "Detections",
@@ -30,9 +34,11 @@ __all__ = [
     "MacroPrecision",
     "MacroRecall",
     "MeanAP",
+    "MeanDice",
     "MeanIoU",
     "PixelAccuracy",
     "ResizeShorter",
+    "SegmentationLoss",
     "SegmentationReport",
     "SingleView",
     "Views",

@@ -11,13 +11,14 @@ from torch import Tensor
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442"]
 """Okabe and Ito's colours, which colour-blind readers can tell apart."""
 _PANEL_INCHES = 4.5
+Figsize = tuple[float, float] | None
 
 
-def axes_or_new(ax: Axes | None, figsize: Any) -> Axes:
+def axes_or_new(ax: Axes | None, figsize: Figsize) -> Axes:
     return plt.subplots(figsize=figsize, layout="constrained")[1] if ax is None else ax
 
 
-def axes_grid(n: int, ncols: int | None, figsize: Any, aspect: float) -> list[Axes]:
+def axes_grid(n: int, ncols: int | None, figsize: Figsize, aspect: float) -> list[Axes]:
     """`n` bare axes for images whose height is `aspect` times their width.
 
     As in fastai, what draws a grid returns nothing: a notebook would show a returned figure twice.

@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 16
+_BYTES_AHEAD = 4096
 _INT32 = ir.IntType(32)
 
 
@@ -21,18 +22,23 @@ def _load_lanes(builder: Any, address: Any, element: Any) -> Any:
     return builder.load(builder.bitcast(address, ir.VectorType(element, LANES).as_pointer()), align=4)
 
 
-def _repeat(builder: Any, value: Any) -> Any:
-    single = builder.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, _INT32(0))
-    return builder.shuffle_vector(single, single, ir.VectorType(_INT32, LANES)(None))
+def _repeat(builder: Any, value: Any, width: int = LANES) -> Any:
+    single = builder.insert_element(ir.VectorType(value.type, width)(ir.Undefined), value, _INT32(0))
+    return builder.shuffle_vector(single, single, ir.VectorType(_INT32, width)(None))
 
 
 def _as_bits(builder: Any, flags: Any) -> Any:
-    return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), ir.IntType(64))
+    return builder.zext(builder.bitcast(flags, ir.IntType(flags.type.count)), ir.IntType(64))
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))  # Read, keep, data.
 
 
 @intrinsic
@@ -56,43 +62,102 @@ def reaching(_: Any, blocks: Any, block: Any, *edges: Any) -> Any:
     return types.int64(blocks, types.int64, types.StarArgTuple.from_types(edges)), emit
 
 
-@intrinsic
-def first_greatest(_: Any, values: Any, start: Any, n: Any) -> Any:
-    """The greatest of the `n` entries of `values` from `start`, and its first place among them.
+def _shuffle(builder: Any, one: Any, other: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(one, other, ir.VectorType(_INT32, len(lanes))(lanes))
 
-    `values` is contiguous int32, and must go on for `LANES` entries more.
+
+def _reduce_four(builder: Any, combine: Any, vectors: list[Any]) -> Any:
+    """Reduce each of four vectors of 8 lanes with `combine`. Lanes `i` and `4 + i` hold the result of vector `i`."""
+
+    def fold(one: Any, other: Any, lanes: list[int]) -> Any:
+        return combine(*(_shuffle(builder, one, other, [lane + shift for lane in lanes]) for shift in (0, 2)))
+
+    pairs = [fold(one, other, [0, 8, 1, 9, 4, 12, 5, 13]) for one, other in (vectors[:2], vectors[2:])]
+    halves = fold(pairs[0], pairs[1], [0, 1, 8, 9, 4, 5, 12, 13])
+    return combine(halves, _shuffle(builder, halves, halves, [4, 5, 6, 7, 0, 1, 2, 3]))
+
+
+@intrinsic
+def argmax_of_four(_: Any, bits: Any, start: Any, n: Any, infinity: Any, places: Any, position: Any) -> Any:
+    """Write to `places[position:]` the first place of the greatest in each of four runs of `n` floats.
+
+    The runs follow one another from `bits[start]`, and `bits` must go on for 8 entries more. It holds floats of 16
+    or 32 bits as integers, and `infinity` is theirs. Returns False, with `places` unusable, if there may be a NaN.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array, first, count = arguments
-        lanes = ir.VectorType(_INT32, LANES)
-        lowest = lanes([-(2**31)] * LANES)
+        array, first, count, limit, output, slot = arguments
+        width = bits.dtype.bitwidth
+        integers, floats = ir.VectorType(_INT32, 8), ir.VectorType(ir.FloatType(), 8)
+        flags = cgutils.alloca_once_value(builder, integers(None))
 
-        def load(offset: Any) -> Any:
-            return _load_lanes(builder, _element(context, builder, values, array, builder.add(first, offset)), _INT32)
+        def load(offset: Any) -> list[Any]:
+            """Eight floats of each run."""
+            runs = []
+            for run in range(4):
+                place = builder.add(builder.add(first, offset), builder.mul(count, count.type(run)))
+                address = _element(context, builder, bits, array, place)
+                _prefetch(builder, builder.gep(address, [_INT32(_BYTES_AHEAD * 8 // width)]))
+                kind = ir.VectorType(ir.IntType(width), 8)
+                runs.append(builder.load(builder.bitcast(address, kind.as_pointer()), align=2))
+            if width == 32:
+                runs = [builder.bitcast(run, floats) for run in runs]
+                nans = [builder.fcmp_unordered("uno", *pair) for pair in (runs[:2], runs[2:])]
+            else:
+                runs = [builder.zext(run, integers) for run in runs]
+                sizes = [builder.and_(run, integers([0x7FFF] * 8)) for run in runs]
+                nans = [builder.icmp_signed(">", size, _repeat(builder, limit, 8)) for size in sizes]
+                # In the high half of a float32, the bits of either 16-bit float keep their order.
+                runs = [builder.bitcast(builder.shl(run, integers([16] * 8)), floats) for run in runs]
+            builder.store(builder.or_(builder.load(flags), builder.sext(reduce(builder.or_, nans), integers)), flags)
+            return runs
 
-        # The last run of lanes may be part empty. The others are folded into it, and then searched from the back.
-        last = builder.and_(builder.sub(count, count.type(1)), count.type(-LANES))
-        n_used = _repeat(builder, builder.trunc(builder.sub(count, last), _INT32))
-        tail = builder.select(builder.icmp_signed("<", lanes(list(range(LANES))), n_used), load(last), lowest)
-        best = cgutils.alloca_once_value(builder, tail)
-        with cgutils.for_range_slice(builder, count.type(0), last, count.type(LANES)) as (offset, _):
-            builder.store(_call(builder, f"llvm.smax.v{LANES}i32", lanes, builder.load(best), load(offset)), best)
-        greatest = _call(builder, f"llvm.vector.reduce.smax.v{LANES}i32", _INT32, builder.load(best))
-        place = cgutils.alloca_once_value(builder, count.type(0))
+        def indices(offset: Any) -> Any:
+            return builder.add(_repeat(builder, builder.trunc(offset, _INT32), 8), integers(list(range(8))))
 
-        def look(run: Any, offset: Any) -> None:
-            bits = _as_bits(builder, builder.icmp_signed("==", run, _repeat(builder, greatest)))
-            own = builder.add(offset, builder.cttz(bits, ir.IntType(1)(0)))
-            builder.store(builder.select(cgutils.is_not_null(builder, bits), own, builder.load(place)), place)
+        def greater(one: Any, other: Any) -> Any:
+            return builder.select(builder.fcmp_ordered(">", one, other), one, other)
 
-        look(tail, last)
-        with cgutils.for_range_slice(builder, count.type(0), last, count.type(LANES)) as (step, _):
-            offset = builder.sub(builder.sub(last, step), count.type(LANES))
-            look(load(offset), offset)
-        return context.make_tuple(builder, signature.return_type, [greatest, builder.load(place)])
+        def lesser(one: Any, other: Any) -> Any:
+            return builder.select(builder.icmp_unsigned("<", one, other), one, other)
 
-    return types.Tuple([types.int32, types.int64])(values, types.int64, types.int64), emit
+        # Each lane keeps its greatest, from the back so that the first of equals stays. The last vector may be short.
+        last = builder.and_(builder.sub(count, count.type(1)), count.type(-8))
+        is_used = builder.icmp_signed("<", indices(last), _repeat(builder, builder.trunc(count, _INT32), 8))
+        tails = [builder.select(is_used, run, floats([float("-inf")] * 8)) for run in load(last)]
+        tops = [cgutils.alloca_once_value(builder, tail) for tail in tails]
+        winners = [cgutils.alloca_once_value(builder, indices(last)) for _ in tails]
+        with cgutils.for_range_slice(builder, count.type(8), count, count.type(8)) as (step, _):
+            offset = builder.sub(last, step)
+            for run, top, winner in zip(load(offset), tops, winners):
+                wins = builder.fcmp_ordered(">=", run, builder.load(top))
+                builder.store(builder.select(wins, indices(offset), builder.load(winner)), winner)
+                builder.store(greater(run, builder.load(top)), top)
+
+        tops = [builder.load(top) for top in tops]
+        greatest, candidates = _reduce_four(builder, greater, tops), []
+        for run, (top, winner) in enumerate(zip(tops, winners)):
+            loses = builder.fcmp_ordered("<", top, _shuffle(builder, greatest, greatest, [run] * 4 + [4 + run] * 4))
+            candidates.append(builder.or_(builder.load(winner), builder.sext(loses, integers)))
+        found = _reduce_four(builder, lesser, candidates)
+        found, address = _shuffle(builder, found, found, [0, 1, 2, 3]), _element(context, builder, places, output, slot)
+        builder.store(found, builder.bitcast(address, found.type.as_pointer()), align=4)
+        return cgutils.is_null(
+            builder, _as_bits(builder, builder.icmp_signed("<", builder.load(flags), integers(None)))
+        )
+
+    return types.boolean(bits, types.int64, types.int64, types.int32, places, types.int64), emit
+
+
+@intrinsic
+def as_ordered(_: Any, bits: Any) -> Any:
+    """A float32 that orders as the float of 16 or 32 `bits` does, unless that is NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide = builder.shl(builder.zext(arguments[0], _INT32), _INT32(32 - bits.bitwidth))
+        return builder.bitcast(wide, ir.FloatType())
+
+    return types.float32(bits), emit
 
 
 @intrinsic
@@ -110,8 +175,7 @@ def prefetch(_: Any, array: Any, position: Any) -> Any:
     """Start loading `array.flat[position]` of a contiguous array into the cache. Any position is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = builder.bitcast(_element(context, builder, array, *arguments), cgutils.voidptr_t)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))  # Read, keep, data.
+        _prefetch(builder, _element(context, builder, array, *arguments))
         return context.get_dummy_value()
 
     return types.none(array, types.int64), emit

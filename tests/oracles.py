@@ -69,3 +69,42 @@ def paper_wbf(sources, iou_thr=0.55, allows_overflow=False):
         votes = len(members) if allows_overflow else min(len(members), len(sources))
         rows.append([*box, np.mean([one[0] for one in members]) * votes / len(sources), members[0][1]])
     return np.array(sorted(rows, key=lambda row: -row[4])).reshape(-1, 6)
+
+
+def _averages(scores, support, is_present, empty):
+    """Macro precision, recall, F1, the same weighted, and macro IoU of per-class `scores`; NaN with nothing to score."""
+    filled = np.where(is_present, scores, np.nan if empty is None else empty)
+    macro = np.nanmean(filled, 1) if len(filled[0]) and not np.isnan(filled).all() else np.full(4, np.nan)
+    weighted = np.average(scores, 1, support) if support.any() else np.zeros(4)
+    return macro, weighted if is_present.any() else macro
+
+
+def _one_image(predicted, targets, void, classes, empty, multilabel):
+    if multilabel:
+        pairs = [(targets[label], predicted[label]) for label in classes]
+        pairs = [(true[~np.isin(true, void)] == 1, own[~np.isin(true, void)] == 1) for true, own in pairs]
+    else:
+        counted = ~np.isin(targets, void)
+        pairs = [(targets[counted] == label, predicted[counted] == label) for label in classes]
+    pairs = [pair for pair in pairs if len(pair[0])]
+    if not pairs:
+        return [np.nan] * 8
+    options = {"average": "binary", "zero_division": 0, "pos_label": True}
+    scores = [
+        [*metrics.precision_recall_fscore_support(*pair, **options)[:3], metrics.jaccard_score(*pair, **options)]
+        for pair in pairs
+    ]
+    support, is_present = np.array([true.sum() for true, _ in pairs]), np.array([np.any(pair) for pair in pairs])
+    macro, weighted = _averages(np.array(scores).T, support, is_present, empty)
+    accuracy = metrics.accuracy_score(*map(np.concatenate, zip(*pairs))) if multilabel else weighted[1]
+    return [*macro[:3], *weighted[:3], accuracy, macro[3]]
+
+
+def sklearn_with_options(predicted, targets, classes, void=(), per_image=False, empty=None, multilabel=False):
+    """The eight metrics over `classes`, from scikit-learn's scores of each class against the rest."""
+    predicted, targets = np.asarray(predicted), np.asarray(targets)
+    pooled = [[side.swapaxes(0, 1) if multilabel else side for side in (predicted, targets)]]
+    rows = [
+        _one_image(*one, void, classes, empty, multilabel) for one in (zip(predicted, targets) if per_image else pooled)
+    ]
+    return [None if np.isnan(column).all() else np.nanmean(column) for column in np.array(rows).T]

@@ -5,15 +5,33 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from crowds import rows_of
 from scenes import SCENES, block_dls, plain_learner
+from segmenters import KINDS, echo_learner, random_case
 from test_detection_learner import coco_dls
 from test_seg_learner import make_learner
 
-from fastai_ensemble import MeanAP, SegmentationReport, WBFCallback, detection_learner
+from fastai_ensemble import MeanAP, SegmentationReport, WBFCallback, detection_learner, seg_metrics
+
+
+def measure_options(context):
+    """Every option of the metrics. In the last case only the last image, on the second rank, shows logits as such."""
+    cases = [random_case(np.random.default_rng(seed), kind)[:4] for kind in KINDS for seed in range(3)]
+    logits = torch.rand(5, 1, 6, 7)
+    logits[-1] -= 0.5
+    values = []
+    for logits, targets, void, options in [*cases, (logits, torch.randint(2, (5, 6, 7)), (), {"per_image": True})]:
+        learn = echo_learner(logits, targets, seg_metrics(void, **options))
+        with context(learn):
+            values += learn.validate()[1:]
+            report = SegmentationReport.from_learner(learn, **options)
+        values += [*report.to_dataframe().fillna(-1).to_numpy().flat, *(one.position for one in report.worst)]
+        values += [report.best_threshold] if "thresh" in options else []
+    return [None if value is None else float(value) for value in values]
 
 
 def measure(folder, context=lambda learn: learn.no_logging()):
@@ -26,12 +44,14 @@ def measure(folder, context=lambda learn: learn.no_logging()):
     reader = plain_learner(block_dls(folder, SCENES[:3], item_tfms=Resize(40)), metrics=MeanAP())
     torch.manual_seed(0)
     detector = detection_learner(coco_dls(folder, SCENES[:3]), fcos(), metrics=MeanAP("recall"))
+    options = measure_options(context)
     with context(segmenter), context(reader), context(detector):
         segmenter.fit(1, 0.0)
         detector.fit(1, 0.0, cbs=WBFCallback())
         report = SegmentationReport.from_learner(segmenter, n_worst=3)
         preds, targs = reader.tta_wbf()
         return {
+            "options": options,
             "metrics": list(segmenter.recorder.values[-1][2:]),
             "report": [report.void_share, *report.most_confused().pixels, *(one.position for one in report.worst)],
             "maps": [reader.validate()[1], reader.validate(cbs=WBFCallback())[1]],

@@ -93,7 +93,7 @@ def test_an_unknown_void_name_lists_the_codes(tmp_path):
 
 def test_metrics_share_one_pass_only_where_their_void_agrees(tmp_path, monkeypatch):
     calls, real = [], tally.count_batch
-    monkeypatch.setattr(tally, "count_batch", lambda *args: calls.append(args[2]) or real(*args))
+    monkeypatch.setattr(tally, "count_batch", lambda *args: calls.append(args[1].void) or real(*args))
     learn = make_learner(tmp_path, metrics=[*seg_metrics(), WeightedRecall(name="again"), MacroF1((), name="all")])
     values = learn.validate()
     assert calls == [(-100, 4), ()] * len(learn.dls.valid)
@@ -157,9 +157,9 @@ def test_the_report_agrees_with_sklearn_and_the_metrics(trained):
     worst_pair = np.unravel_index(matrix.argmax(), matrix.shape)
     assert report.most_confused().iloc[0, :3].tolist() == [*(CODES[index] for index in worst_pair), matrix.max()]
     wrong = (predicted != targets) & counted
-    errors = wrong.sum((1, 2)) / counted.sum((1, 2)).clip(1)
-    assert [image.position for image in report.worst] == np.argsort(-errors, kind="stable")[:4].tolist()
-    assert np.array_equal(report.worst[0].wrong, wrong[report.worst[0].position])
+    for image in report.worst:
+        assert np.array_equal(image.wrong, wrong[image.position])
+        assert image.iou == pytest.approx(sklearn_scores(predicted[image.position], targets[image.position], [4])[-1])
 
 
 def test_the_report_leaves_the_learner_alone(trained):
@@ -180,7 +180,8 @@ def test_names_stay_text_in_tables_and_plots(trained):
         figure.canvas.draw()  # The name with `$` would fail to parse as mathematics.
         assert any(CODES[2] in label.get_text() for label in figure.axes[0].get_yticklabels())
     report.plot_worst(max_n=5)
-    assert sum(len(ax.images) for ax in plt.gcf().axes) == 10
+    plt.gcf().canvas.draw()
+    assert sum(bool(ax.images) for ax in plt.gcf().axes) == 20
 
 
 @pytest.mark.parametrize(

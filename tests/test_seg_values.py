@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from oracles import sklearn_scores
 
 from fastai_ensemble import MacroF1, MacroPrecision, PixelAccuracy, WeightedPrecision, seg_metrics, seg_scores
-from fastai_ensemble.segmentation import counting, kernels
+from fastai_ensemble.segmentation import kernels
 
 
 def batch(seed=0, n_classes=5, shape=(3, 9, 11), void=()):
@@ -32,6 +32,7 @@ def test_random_batches_agree_with_sklearn(seed):
     n_classes = int(rng.choice([2, 3, 4, 5, 7, 17, 33, 70]))
     shape = tuple(rng.integers(1, [5, 70, 70, 4][: rng.integers(1, 5)]).tolist())
     void = tuple(rng.choice([0, n_classes - 1, n_classes, 255, -100], rng.integers(3), replace=False).tolist())
+    void = tuple(index for index in void if n_classes - len(void) > 1 or not 0 <= index < n_classes)
     logits, targets = batch(seed, n_classes, shape, void)
     logits = (logits * 3).round().to([torch.float32, torch.float16, torch.bfloat16, torch.float64][seed % 4])  # Ties.
     if seed % 3 == 0:
@@ -39,7 +40,7 @@ def test_random_batches_agree_with_sklearn(seed):
     for absent, weights in (("skip", "support"), ("zero", "predicted")):
         expected = {"n_classes": n_classes, "absent": absent, "weights": weights}
         for preds in (logits, logits.argmax(1)):
-            scores = seg_scores(preds, targets, void, absent, weights, codes=range(n_classes))
+            scores = seg_scores(preds, targets, void, absent, weights, codes=range(n_classes), multilabel=False)
             assert_like_sklearn(scores, logits.argmax(1), targets, void, **expected)
 
 
@@ -136,25 +137,8 @@ def test_counts_are_exact_past_two_to_the_31():
     for _ in range(129):
         metric.update(masks, masks)
     metric.update([1], [0])
-    assert metric.tally.counts().support[0] == 129 * 2**24 + 1
+    assert metric.tally.counts().support[0, 0] == 129 * 2**24 + 1
     assert metric.value < 1
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_the_device_path_counts_as_the_kernel_does(seed):
-    void = (1, 255, -100)
-    logits, targets = batch(seed, shape=(4, 8, 8 + seed), void=void)
-    logits[0, 2, 3] = torch.nan
-    torch.use_deterministic_algorithms(True)
-    try:
-        for preds in (logits, logits[:, :, ::2], targets.flip(0)):
-            parts = [counting.count_with_torch(p, t, 5, void) for p, t in zip(preds.split(1), targets.split(1))]
-            table = counting.settle(counting.add_counts(parts, void), void)
-            assert np.array_equal(
-                table[[0, 2, 3, 4]], counting.count_batch(preds, targets, void, 5).table[[0, 2, 3, 4]]
-            )
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def test_the_device_path_never_reads_a_value_back():
@@ -165,13 +149,6 @@ def test_the_device_path_never_reads_a_value_back():
         metric.update(logits, targets)
     with pytest.raises(NotImplementedError, match="meta"):
         metric.tally.counts()
-
-
-def test_the_device_path_reports_a_stray_target_at_the_end():
-    logits, targets = batch(void=(77,))
-    parts = [counting.count_with_torch(logits, own, 5, ()) for own in (targets.clamp(max=4), targets)]
-    with pytest.raises(ValueError, match="void=77"):
-        counting.settle(counting.add_counts(parts, ()), ())
 
 
 def large_score(seed=0):
@@ -227,10 +204,9 @@ def test_names_are_distinct_and_pickles_hold_no_counts():
         (lambda: MacroF1()(*batch(void=(255,))), ValueError, "targets hold 255.*void=255"),
         (lambda: MacroF1(255)(*batch(void=(-1, 255))), ValueError, "targets hold -1"),
         (lambda: MacroF1(codes=["a", "b"])([0, 7], [0, 1]), ValueError, "predicted masks hold 7"),
-        (lambda: MacroF1()(batch()[0], batch()[1] / 2), ValueError, r"hold \d\.5"),
+        (lambda: MacroF1()(batch()[0], batch()[1] / 2), ValueError, r"hold fractions"),
         (lambda: MacroF1()(batch()[0], batch()[1].mT), ValueError, r"\[3, 5, 9, 11\] do not fit.*\[3, 11, 9\]"),
         (lambda: MacroF1()(batch()[0], F.one_hot(batch()[1]).movedim(-1, 1)), ValueError, "class indices"),
-        (lambda: MacroF1()([0.2, 0.9], [0, 1]), ValueError, "look like probabilities"),
         (lambda: MacroF1()(torch.randn(2, 64, 64, 21), torch.ones(2, 64, 64)), ValueError, "set `axis`"),
         (lambda: MacroF1()({"a": 1, "b": 2}, batch()[1]), ValueError, r"keys \['a', 'b'\]"),
     ],

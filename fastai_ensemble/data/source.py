@@ -1,6 +1,5 @@
 """A fastai loader as a source of images for test-time augmentation."""
 
-import copy
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from ..detections import Detections, checks
 from ..detections.catalog import Catalog, Picked
 from ..geometry import Size, affine
 from ..tta import Picture, size_of
+from .datasets import as_validation, input_getter
 from .labelling import Labelling
 from .uncropped import run_uncropped
 
@@ -28,16 +28,6 @@ def transforms_of(loader: Any, event: str) -> list[Any]:
     """The transforms that `loader` runs at `event`. A plain torch loader has none."""
     pipeline = getattr(loader, event, None)
     return list(pipeline.fs) if isinstance(pipeline, Pipeline) else []
-
-
-def _as_validation(dataset: Any) -> Any:
-    """`dataset` without the transforms that only training has."""
-    if isinstance(dataset, Datasets):
-        return Datasets(tls=[_as_validation(column) for column in dataset.tls], n_inp=dataset.n_inp)
-    if isinstance(dataset, TfmdLists):
-        dataset = copy.copy(dataset)
-        dataset.tfms = Pipeline(dataset.tfms, split_idx=1)
-    return dataset
 
 
 def _split_sample(sample: Any) -> tuple[Any, list[Any]]:
@@ -74,7 +64,7 @@ class LoaderSource:
         relatives: list[Any],
         finish: Callable[[Tensor], Tensor],
     ) -> None:
-        self.dataset, self.finish = _as_validation(dataset), finish
+        self.dataset, self.finish = as_validation(dataset), finish
         self.item_tfms, self.batch_tfms = transforms_of(loader, "after_item"), transforms_of(loader, "after_batch")
         self.scaler = next((tfm for tfm in self.item_tfms if isinstance(tfm, PointScaler)), None)
         self.labelling = Labelling(self.dataset, vocab, relatives, self.scaler)
@@ -163,4 +153,4 @@ def image_inputs(dataset: Any) -> list[Any]:
     """What a data set opens for each item, such as the file named in a row of a table."""
     if not isinstance(dataset, Datasets):
         return [sample[0] for sample in dataset]
-    return list(TfmdLists(dataset.items, Pipeline(dataset.tls[0].tfms.fs[:-1]), split_idx=1))
+    return list(TfmdLists(dataset.items, input_getter(dataset), split_idx=1))

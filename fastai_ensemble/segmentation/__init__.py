@@ -1,9 +1,12 @@
-"""Segmentation metrics that leave the void class out, and a report on them."""
+"""Segmentation metrics that leave the void class out, the block and loss that go with them, and a report."""
 
+from .block import ClassMaskBlock
+from .loss import SegmentationLoss
 from .metrics import (
     MacroF1,
     MacroPrecision,
     MacroRecall,
+    MeanDice,
     MeanIoU,
     PixelAccuracy,
     WeightedF1,
@@ -15,11 +18,14 @@ from .metrics import (
 from .report import SegmentationReport
 
 __all__ = [
+    "ClassMaskBlock",
     "MacroF1",
     "MacroPrecision",
     "MacroRecall",
+    "MeanDice",
     "MeanIoU",
     "PixelAccuracy",
+    "SegmentationLoss",
     "SegmentationReport",
     "WeightedF1",
     "WeightedPrecision",

@@ -1,68 +1,125 @@
 """The CPU pass that finds each pixel's class and counts it while the logits are still in the cache.
 
 Floats arrive as the integers of their bits. That orders them as well, and serves fp16 and bf16, which numba lacks.
-Each kernel counts the pixels `start` to `stop` of the flat `targets` into the flat `table`, with room from
-`new_scratch`, and returns False if it meets a value that is neither a class nor void. The table's last row
-takes what does not count.
+Each `count_` kernel counts the pixels `start` to `stop` of the flat `targets`, with buffers from `new_scratch`. Every
+`span` pixels have a flat table of their own in `tables`, whose last row takes what does not count. A kernel returns
+False if it meets a value that is neither a class nor void.
 """
 
 import numpy as np
 
-from ..intrinsics import LANES, first_greatest, prefetch
+from ..intrinsics import argmax_of_four, as_ordered, prefetch
 from ..native import kernel, subkernel
-from .scores import PREDICTED
+from .scores import HIT, MISSED, PREDICTED
 
 BLOCK = 2048
 """Pixels at a time: their best logits and classes stay in the nearest cache."""
 _PIECE = 128
 _LINE_BYTES = 64
-_NAN = np.int32(2**31 - 1)
-_LOWEST = np.int32(-(2**31))
+_TRUE = 1 << 16
+_FEW_CLASSES = 12
+"""Up to here, a vector loop for each class beats adding each pixel to the table."""
 
 
-def new_scratch(n_classes: int) -> np.ndarray:
-    return np.empty((2, max(BLOCK, n_classes + LANES)), np.int32)
-
-
-@subkernel
-def _rank(bits: np.int32, sign_mask: np.int32, infinity: np.int32) -> np.int32:
-    """An integer that orders as the float does, with NaN above all."""
-    magnitude = np.int32(bits & sign_mask)
-    signed = np.int32(-magnitude) if bits < 0 else magnitude
-    return _NAN if magnitude > infinity else signed
+def new_scratch() -> np.ndarray:
+    return np.empty((4, BLOCK), np.int32)
 
 
 @subkernel
-def _to_rows(values: np.ndarray, void: np.ndarray, n_classes: np.int32, rows: np.ndarray) -> bool:
+def _to_rows(values: np.ndarray, void: np.ndarray, n_classes: np.int32, rows: np.ndarray, narrow: np.ndarray) -> bool:
     """Put each value's row of the table in `rows`. Each loop is plain enough to be vectorised."""
+    overflow, highest = np.uint64(0), np.uint32(0)
     for pixel in range(len(values)):
-        is_class = np.uint64(np.int64(values[pixel])) < np.uint64(n_classes)
-        rows[pixel] = np.int32(values[pixel]) if is_class else np.int32(-1)
+        overflow |= np.uint64(np.int64(values[pixel]) + 2**31)
+        rows[pixel] = values[pixel]
+        highest = max(highest, np.uint32(values[pixel]))
+    if overflow >> np.uint64(32):
+        return False
+    if highest < n_classes:  # Only a void class can be here.
+        for index in range(len(void)):
+            skipped = void[index]
+            for pixel in range(len(values) if 0 <= skipped <= highest else 0):
+                rows[pixel] = n_classes if rows[pixel] == skipped else rows[pixel]
+        return True
+    for pixel in range(len(values)):
+        value = rows[pixel]
+        narrow[pixel], rows[pixel] = value, value if np.uint32(value) < np.uint32(n_classes) else np.int32(-1)
     for index in range(len(void)):
-        value = void[index]
+        skipped = void[index]
         for pixel in range(len(values)):
-            rows[pixel] = n_classes if np.int64(values[pixel]) == value else rows[pixel]
+            rows[pixel] = n_classes if narrow[pixel] == skipped else rows[pixel]
+    return _all_classes(rows[: len(values)])
+
+
+@subkernel
+def _all_classes(rows: np.ndarray) -> bool:
     signs = np.int32(0)
-    for pixel in range(len(values)):
+    for pixel in range(len(rows)):
         signs = np.int32(signs | rows[pixel])
     return bool(signs >= 0)
 
 
 @subkernel
+def _tally_by_class(true: np.ndarray, predicted: np.ndarray, table: np.ndarray, buffer: np.ndarray) -> None:
+    n_classes, halves = np.int32(len(table) // 3 - 1), buffer.view(np.int16)
+    own, other = halves[:BLOCK], halves[BLOCK:]
+    for pixel in range(len(true)):
+        own[pixel], other[pixel] = true[pixel], n_classes if true[pixel] == n_classes else predicted[pixel]
+    for row in range(n_classes):
+        label, support, hits, guesses = np.int16(row), np.int16(0), np.int16(0), np.int16(0)
+        for pixel in range(len(true)):
+            is_true, is_predicted = own[pixel] == label, other[pixel] == label
+            support, guesses = np.int16(support + is_true), np.int16(guesses + is_predicted)
+            hits = np.int16(hits + (is_true & is_predicted))
+        table[3 * row + MISSED] += support - hits
+        table[3 * row + HIT] += hits
+        table[3 * row + PREDICTED] += guesses
+
+
+@subkernel
 def _tally(targets: np.ndarray, void: np.ndarray, table: np.ndarray, scratch: np.ndarray) -> bool:
     """Count `targets` against the classes in `scratch[1]`, where -1 stands for a NaN."""
-    true, predicted, n_classes = scratch[0], scratch[1], np.int32(len(table) // 3 - 1)
-    if not _to_rows(targets, void, n_classes, true):
+    size, n_classes = len(targets), np.int32(len(table) // 3 - 1)
+    true, predicted = scratch[0, :size], scratch[1, :size]
+    if not _to_rows(targets, void, n_classes, true, scratch[2]):
         return False
-    for pixel in range(len(targets)):
+    if n_classes <= _FEW_CLASSES and _all_classes(predicted):
+        _tally_by_class(true, predicted, table, scratch[3])
+        return True
+    for pixel in range(size):
         own, other = true[pixel], predicted[pixel]
         true[pixel] = 3 * own + (own == other)
         # A NaN costs the true class its precision as well as its recall.
         predicted[pixel] = 3 * (own if (other < 0) | (own == n_classes) else other) + PREDICTED
-    for pixel in range(len(targets)):
+    for pixel in range(size):
         table[np.uint32(true[pixel])] += 1
         table[np.uint32(predicted[pixel])] += 1
     return True
+
+
+@subkernel
+def _argmax(bits: np.ndarray, sign_mask: np.int32, infinity: np.int32) -> int:
+    """The class of one pixel's logits, or -1 if any is NaN."""
+    winner = 0
+    for channel in range(len(bits)):
+        if bits[channel] & sign_mask > infinity:
+            return -1
+        winner = channel if as_ordered(bits[channel]) > as_ordered(bits[winner]) else winner
+    return winner
+
+
+@subkernel
+def _challenge(
+    one: np.ndarray, other: np.ndarray, label: int, best: np.ndarray, classes: np.ndarray, sign_mask: np.int32
+) -> np.int32:
+    """Let the channels `label` and `label + 1` take the pixels that they win. Returns the largest magnitude's bits."""
+    largest, first, second = np.int32(0), np.int32(label), np.int32(label + 1)
+    for pixel in range(len(one)):
+        a, b, top = as_ordered(one[pixel]), as_ordered(other[pixel]), best[pixel]
+        rival, winner = b if b > a else a, second if b > a else first
+        best[pixel], classes[pixel] = rival if rival > top else top, winner if rival > top else classes[pixel]
+        largest = max(largest, np.int32(one[pixel] & sign_mask), np.int32(other[pixel] & sign_mask))
+    return largest
 
 
 @kernel
@@ -71,51 +128,39 @@ def count_planar(
     targets: np.ndarray,
     start: int,
     stop: int,
+    span: int,
     sign_mask: np.int32,
     infinity: np.int32,
     void: np.ndarray,
-    table: np.ndarray,
+    tables: np.ndarray,
     scratch: np.ndarray,
 ) -> bool:
     """For `[N, C, pixels]` logits."""
     n_channels, n_pixels = logits.shape[1], logits.shape[2]
-    last, shift = n_channels - 1, n_channels == 1  # One channel: class 1 against a logit of 0.
+    best, classes, first_table = scratch[0].view(np.float32), scratch[1], start // span
     while start < stop:
         image, first = start // n_pixels, start % n_pixels
-        size = min(BLOCK, n_pixels - first, stop - start)
+        size, largest = min(BLOCK, n_pixels - first, stop - start), np.int32(0)
         for pixel in range(size):
-            scratch[0, pixel], scratch[1, pixel] = 0 if shift else _LOWEST, 0
-        for channel in range(0, n_channels, 4):
-            label = np.int32(channel + shift)
-            # Runs this short end before the processor's own prefetching gets going, so ask for the next four.
-            upcoming = (
-                image * n_channels * n_pixels + first + ((channel + 4) * n_pixels if channel + 4 <= last else size)
-            )
-            n_upcoming = min(4, last - channel - 3 if channel + 4 <= last else n_channels)
+            best[pixel], classes[pixel] = -np.inf, 0
+        for channel in range(0, n_channels, 2):
+            partner = min(channel + 1, n_channels - 1)
+            # Runs this short end before the processor's own prefetching gets going, so ask for the next two.
+            upcoming = image * n_channels * n_pixels + first
+            upcoming += (channel + 2) * n_pixels if channel + 2 < n_channels else size
             for piece in range(0, size, _PIECE):
-                for stream in range(n_upcoming):
-                    for pixel in range(0, _PIECE, _LINE_BYTES // logits.itemsize):
-                        prefetch(logits, upcoming + stream * n_pixels + piece + pixel)
+                for pixel in range(piece, piece + _PIECE, _LINE_BYTES // logits.itemsize):
+                    prefetch(logits, upcoming + pixel)
+                    prefetch(logits, upcoming + n_pixels + pixel)
                 if not channel:
-                    for pixel in range(0, _PIECE, _LINE_BYTES // targets.itemsize):
-                        prefetch(targets, start + piece + pixel)
-                best, classes = scratch[0, piece:], scratch[1, piece:]
-                a = logits[image, channel, first + piece :]
-                b = logits[image, min(channel + 1, last), first + piece :]
-                c = logits[image, min(channel + 2, last), first + piece :]
-                d = logits[image, min(channel + 3, last), first + piece :]
-                for pixel in range(min(_PIECE, size - piece)):
-                    top, winner = best[pixel], classes[pixel]
-                    rank = _rank(np.int32(a[pixel]), sign_mask, infinity)
-                    top, winner = max(top, rank), label if rank > top else winner
-                    rank = _rank(np.int32(b[pixel]), sign_mask, infinity)
-                    top, winner = max(top, rank), np.int32(label + 1) if rank > top else winner
-                    rank = _rank(np.int32(c[pixel]), sign_mask, infinity)
-                    top, winner = max(top, rank), np.int32(label + 2) if rank > top else winner
-                    rank = _rank(np.int32(d[pixel]), sign_mask, infinity)
-                    top, winner = max(top, rank), np.int32(label + 3) if rank > top else winner
-                    best[pixel], classes[pixel] = top, np.int32(-1) if top == _NAN else winner
-        if not _tally(targets[start : start + size], void, table, scratch):
+                    for pixel in range(piece, piece + _PIECE, _LINE_BYTES // targets.itemsize):
+                        prefetch(targets, start + pixel)
+                low, high = first + piece, first + min(piece + _PIECE, size)
+                one, other = logits[image, channel, low:high], logits[image, partner, low:high]
+                largest = max(largest, _challenge(one, other, channel, best[piece:], classes[piece:], sign_mask))
+        for pixel in range(size if largest > infinity else 0):
+            classes[pixel] = _argmax(logits[image, :, first + pixel], sign_mask, infinity)
+        if not _tally(targets[start : start + size], void, tables[start // span - first_table], scratch):
             return False
         start += size
     return True
@@ -127,29 +172,30 @@ def count_interleaved(
     targets: np.ndarray,
     start: int,
     stop: int,
+    span: int,
     sign_mask: np.int32,
     infinity: np.int32,
     void: np.ndarray,
-    table: np.ndarray,
+    tables: np.ndarray,
     scratch: np.ndarray,
 ) -> bool:
     """For flat `[pixels, C]` logits, as channels-last models and classifiers give them."""
-    n_channels, ranks, classes = len(table) // 3 - 1, scratch[0], scratch[1]
-    step = max(1, 4 * _PIECE // n_channels)
-    for first in range(start, stop, BLOCK):
-        size = min(BLOCK, stop - first)
-        for piece in range(0, size, step):
-            n_own, position = min(step, size - piece), (first + piece) * n_channels
-            bits = logits[position : position + n_own * n_channels]
-            for index in range(0, len(bits), _LINE_BYTES // logits.itemsize):
-                prefetch(logits, position + index + BLOCK)
-            for index in range(len(bits)):
-                ranks[index] = _rank(np.int32(bits[index]), sign_mask, infinity)
-            for pixel in range(n_own):
-                top, winner = first_greatest(ranks, pixel * n_channels, n_channels)
-                classes[piece + pixel] = -1 if top == _NAN else winner
-        if not _tally(targets[first : first + size], void, table, scratch):
+    n_channels, classes, first_table = tables.shape[1] // 3 - 1, scratch[1], start // span
+    last_safe = len(logits) - 4 * n_channels - 8
+    # Memory stands idle while a block is tallied, so with many channels a block is short.
+    block = _PIECE if n_channels > _FEW_CLASSES else BLOCK
+    while start < stop:
+        size = min(block, span - start % span, stop - start)
+        for first in range(0, size, 4):
+            position = (start + first) * n_channels
+            prefetch(targets, start + first + block)
+            if position > last_safe or not argmax_of_four(logits, position, n_channels, infinity, classes, first):
+                for pixel in range(first, min(first + 4, size)):
+                    classes[pixel] = _argmax(logits[position : position + n_channels], sign_mask, infinity)
+                    position += n_channels
+        if not _tally(targets[start : start + size], void, tables[start // span - first_table], scratch):
             return False
+        start += size
     return True
 
 
@@ -159,15 +205,104 @@ def count_masks(
     targets: np.ndarray,
     start: int,
     stop: int,
+    span: int,
     void: np.ndarray,
-    table: np.ndarray,
+    tables: np.ndarray,
     scratch: np.ndarray,
 ) -> bool:
     """For flat predicted masks."""
-    for first in range(start, stop, BLOCK):
-        last = min(first + BLOCK, stop)
-        if not _to_rows(masks[first:last], void, np.int32(len(table) // 3 - 1), scratch[1]):
+    n_classes, first_table = np.int32(tables.shape[1] // 3 - 1), start // span
+    while start < stop:
+        last = start + min(BLOCK, span - start % span, stop - start)
+        if not _to_rows(masks[start:last], void, n_classes, scratch[1], scratch[2]):
             return False
-        if not _tally(targets[first:last], void, table, scratch):
+        if not _tally(targets[start:last], void, tables[start // span - first_table], scratch):
             return False
+        start = last
     return True
+
+
+@subkernel
+def _gather(values: np.ndarray, step: int, buffer: np.ndarray) -> None:
+    """Fill `buffer` with every `step`th of `values`, unless they are in a row already."""
+    for pixel in range(len(buffer) if step > 1 else 0):
+        buffer[pixel] = values[np.uint64(pixel * step)]
+
+
+@subkernel
+def _weigh(targets: np.ndarray, void: np.ndarray, weights: np.ndarray) -> int:
+    """Give each target a weight whose low half counts it and whose high half counts it if true. Returns their sum."""
+    total = np.int32(0)
+    for pixel in range(len(targets)):
+        weights[pixel] = _TRUE + 1 if targets[pixel] == 1 else targets[pixel] == 0
+        total = np.int32(total + weights[pixel])
+    n_known = total % _TRUE
+    for index in range(len(void) if n_known < len(targets) else 0):
+        for pixel in range(len(targets)):
+            n_known += targets[pixel] == void[index]
+    return int(total) if n_known == len(targets) else -1
+
+
+@subkernel
+def _add_two_classes(table: np.ndarray, total: int, above: int) -> None:
+    """Add sums of `_weigh`'s weights, over all pixels and over those predicted true, to a `[2, 3]` table."""
+    n_true, hits, n_above = total // _TRUE, above // _TRUE, above % _TRUE
+    n_false, false_alarms = total % _TRUE - n_true, n_above - hits
+    table[0, MISSED] += false_alarms
+    table[0, HIT] += n_false - false_alarms
+    table[0, PREDICTED] += n_false + n_true - n_above
+    table[1, MISSED] += n_true - hits
+    table[1, HIT] += hits
+    table[1, PREDICTED] += n_above
+
+
+@kernel
+def count_above(
+    scores: np.ndarray,
+    score_steps: tuple[int, int],
+    targets: np.ndarray,
+    target_steps: tuple[int, int],
+    start: int,
+    stop: int,
+    n_pixels: int,
+    span: int,
+    sign_mask: np.int32,
+    infinity: np.int32,
+    cuts: np.ndarray,
+    void: np.ndarray,
+    tables: np.ndarray,
+    buffers: tuple[np.ndarray, np.ndarray, np.ndarray],
+) -> tuple[bool, bool]:
+    """For flat scores and 0/1 targets of images with `n_pixels` and `C` channels, each channel on its own.
+
+    The steps are those from one channel and from one pixel to the next. `cuts` is `[C, 4]` bits: two thresholds, and
+    the least and greatest probability. `tables` is `[spans, C, 2 thresholds, 2 classes, 3]`, and `void` lacks 0 and 1.
+    Returns whether all was counted, which a NaN prevents too, and whether any score is no probability.
+    """
+    n_channels, first_table, is_outside = len(cuts), start // span, False
+    own_scores, own_targets, weights = buffers
+    while start < stop:
+        origin, first = start // n_pixels * n_pixels * n_channels, start % n_pixels
+        size = min(BLOCK, n_pixels - first, stop - start)
+        for channel in range(n_channels):
+            truth = targets[origin + channel * target_steps[0] + first * target_steps[1] :]
+            bits = scores[origin + channel * score_steps[0] + first * score_steps[1] :]
+            _gather(truth, target_steps[1], own_targets[:size])
+            _gather(bits, score_steps[1], own_scores[:size])
+            truth, bits = truth if target_steps[1] == 1 else own_targets, bits if score_steps[1] == 1 else own_scores
+            total = _weigh(truth[:size], void, weights)
+            one, other, least = as_ordered(cuts[channel, 0]), as_ordered(cuts[channel, 1]), as_ordered(cuts[channel, 2])
+            above_one, above_other, n_below, largest = np.int32(0), np.int32(0), np.int32(0), np.int32(0)
+            for pixel in range(size):
+                score, weight = as_ordered(bits[pixel]), weights[pixel]
+                above_one = np.int32(above_one + (weight if score > one else 0))
+                above_other = np.int32(above_other + (weight if score > other else 0))
+                n_below = np.int32(n_below + (score < least))
+                largest = max(largest, np.int32(bits[pixel] & sign_mask))
+            if total < 0 or largest > infinity:
+                return False, False
+            is_outside |= bool(n_below > 0 or largest > cuts[channel, 3])
+            _add_two_classes(tables[start // span - first_table, channel, 0], total, above_one)
+            _add_two_classes(tables[start // span - first_table, channel, 1], total, above_other)
+        start += size
+    return True, is_outside

@@ -1,196 +1,289 @@
-"""The eight segmentation metrics."""
+"""The segmentation metrics."""
 
-from typing import Any, get_args
+import re
+from collections.abc import Iterator
+from typing import TypedDict, Unpack, cast, get_args
 
+import numpy as np
 from fastai.learner import Learner, Metric
 from fastcore.basics import camel2snake
+from fastcore.meta import delegates
 
-from .scores import Absent, ClassCounts, Weights, check_choice
+from .codes import Classes, Codes, as_class_spec
+from .options import Averaging, Counting, Thresh, check_choice
+from .refusals import check_averaging, check_false_positives_count
+from .scores import Absent, ClassCounts, Score, Weights, mean_of_known
+from .shapes import main_output
 from .tally import Tally
-from .void import Void, as_codes, as_void_spec
 
-_ARGUMENTS = """
 
-    Counts are summed over the whole data set, and pixels whose target is void count for nothing.
+class OptionsBeyondCodes(TypedDict, total=False):
+    axis: int
+    classes: Classes
+    exclude: Classes
+    per_image: bool
+    empty: float | None
+    multilabel: bool | None
+    thresh: Thresh
 
-    Args:
-        void: A class name, an index (in range or not), or several; `()` for none. By default, the class named
-            "void" in any letter case, and the loss function's `ignore_index`.{option}
-        codes: The class names, where the learner's data has none or there is no learner.
-        axis: The class axis of the logits.
-        name: The column's name, to tell apart two metrics of one kind.
-    """
+
+class Options(OptionsBeyondCodes, total=False):
+    """The keywords of every metric."""
+
+    codes: Codes
+
+
+class _NamedOptions(Options, total=False):
+    name: str | None
 
 
 class SegmentationMetric(Metric):
-    """What the eight share. Each also works without a learner: call it on a batch, or `update` it and read `value`."""
+    """What the metrics share. Each also works without a learner: call it on a batch, or `update` it and read `value`.
 
-    score: str
-    _option_doc = ""
+    `seg_metrics` explains the arguments.
+    """
 
-    def __init_subclass__(cls) -> None:
-        if "score" in vars(cls):
-            cls.__doc__ = (cls.__doc__ or "") + _ARGUMENTS.format(option=cls._option_doc)
+    score: Score
 
-    def __init__(self, void: Void = None, *, codes: Any = None, axis: int = 1, name: str | None = None) -> None:
-        self.tally, self._name = Tally(void, codes, axis), name
+    def __init__(
+        self,
+        void: Classes = None,
+        *,
+        codes: Codes = None,
+        axis: int = 1,
+        classes: Classes = None,
+        exclude: Classes = None,
+        per_image: bool = False,
+        empty: float | None = None,
+        multilabel: bool | None = None,
+        thresh: Thresh = None,
+        name: str | None = None,
+    ) -> None:
+        self.averaging, self._name = Averaging.checked(classes, exclude, per_image, empty), name
+        self.counting = Counting.checked(void, codes, axis, multilabel, thresh)
+        self.tally, self._n_batches = Tally(self.counting, per_image), 0
 
     def reset(self) -> None:
-        self.tally.reset()
+        self.tally.first_output = None  # Its pass is over, so no metric may join it.
+        self.tally, self._n_batches = Tally(self.counting, self.averaging.per_image), 0
+
+    def _shared_tally(self, learn: Learner) -> Tally:
+        """The tally that another of the learner's metrics has begun on this batch, if it counts alike, or a new one."""
+        others = [metric for metric in getattr(learn, "metrics", ()) if isinstance(metric, SegmentationMetric)]
+        own = Tally(self.counting, any(metric.averaging.per_image for metric in [self, *others]), learn)
+        for tally in (metric.tally for metric in others):
+            is_on_this_batch = tally.first_output is not None and tally.first_output() is main_output(learn.pred)
+            if is_on_this_batch and tally.reader == own.reader and tally.per_image >= self.averaging.per_image:
+                tally.is_shared = True
+                return tally
+        return own
 
     def accumulate(self, learn: Learner) -> None:
-        self.tally.add_from(learn)
+        is_first = not self._n_batches
+        if is_first:
+            self.tally = self._shared_tally(learn)
+        self._n_batches += 1
+        if self.tally.n_batches < self._n_batches:  # The first metric to see a batch counts it for all.
+            self.tally.add_from(learn)
+        if is_first and self.tally.n_classes is not None:
+            self._check(self.tally, self.tally.n_classes)  # Now, and not after the epoch.
 
-    def update(self, preds: Any, targs: Any) -> None:
-        """Add a batch of logits or predicted masks, and its targets."""
+    def update(self, preds: object, targs: object) -> None:
+        """Add a batch of logits, probabilities or predicted masks, and its targets."""
+        self.tally = self.tally.copy() if self.tally.is_shared else self.tally
         self.tally.add(preds, targs)
+        self._n_batches = self.tally.n_batches
 
-    def __call__(self, preds: Any, targs: Any) -> float | None:
+    def __call__(self, preds: object, targs: object) -> float | None:
         """The value for these predictions and targets alone. The running counts stay as they are."""
-        tally = Tally(self.tally.void_spec, self.tally.given_codes, self.tally.axis)
+        tally = Tally(self.counting, self.averaging.per_image)
         tally.add(preds, targs)
-        return self.compute(tally.counts())
+        return self.compute(tally)
 
-    def compute(self, counts: ClassCounts) -> float | None:
-        """The metric for `counts`."""
+    def _check(self, tally: Tally, n_classes: int) -> None:
+        check_averaging(self.averaging, tally.codes, tally.n_classes, tally.reader.void)
+        if self.score != "recall" and not tally.is_multilabel:
+            check_false_positives_count(n_classes, tally.reader.void, tally.codes)
+
+    def compute(self, tally: Tally) -> float | None:
+        """The metric for all that `tally` has counted, or `None` if there is nothing to score."""
+        counts = tally.counts()
+        if not counts.labelled.any():
+            return None
+        self._check(tally, tally.n_classes or max(2, counts.classes[-1] + 1))
+        value = mean_of_known(self._average(counts.averaged(self.averaging)))
+        return None if np.isnan(value) else float(value)
+
+    def _average(self, counts: ClassCounts) -> np.ndarray:
+        """The score over the classes, for each image or for all."""
         raise NotImplementedError
 
     @property
     def value(self) -> float | None:
-        return self.compute(self.tally.counts())
+        return self.compute(self.tally)
 
-    def _default_name(self) -> str:
+    def _kind(self) -> str:
         return camel2snake(type(self).__name__)
 
     @property
     def name(self) -> str:
-        return self._name or self._default_name()
+        if self._name:
+            return self._name
+        averaging, thresh = self.averaging, self.counting.thresh
+        words = [self._kind(), *(averaging.classes or ()), *(f"no_{one}" for one in averaging.exclude or ())]
+        words += ["per_image"] * averaging.per_image + [f"empty_{averaging.empty or 0:g}"] * (
+            averaging.empty is not None
+        )
+        words += [f"at_{one:g}" for one in thresh or ()]
+        # fastai writes the name into a page as it is.
+        return re.sub(r"[^\w.]+", "_", "_".join(map(str, words)))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(void={self.tally.void_spec}, name={self.name!r})"
+        return f"{type(self).__name__}(void={self.counting.void}, name={self.name!r})"
+
+    def __setstate__(self, state: dict) -> None:
+        # Release 0.1.0 kept the counting options in the tally alone, and had none for averaging.
+        self.__dict__.update({"counting": state["tally"].counting, "averaging": Averaging(), **state})
+        self.reset()
 
 
 class _Macro(SegmentationMetric):
-    _option_doc = """
-        absent: For a class in neither targets nor predictions: `'skip'` leaves it out, and `'zero'` counts it as 0."""
-
-    def __init__(
-        self, void: Void = None, absent: Absent = "skip", *, codes: Any = None, axis: int = 1, name: str | None = None
-    ) -> None:
+    @delegates(SegmentationMetric.__init__)
+    def __init__(self, void: Classes = None, absent: Absent = "skip", **kwargs: Unpack[_NamedOptions]) -> None:
+        """`absent='zero'` scores a class in neither targets nor predictions as 0."""
         check_choice("absent", absent, get_args(Absent))
-        super().__init__(void, codes=codes, axis=axis, name=name)
+        if absent == "zero" and kwargs.get("empty"):
+            raise ValueError("`absent='zero'` and `empty` both give the score of an empty class; pass one of them")
+        super().__init__(void, **kwargs)
         self.absent = absent
 
-    def compute(self, counts: ClassCounts) -> float | None:
-        return counts.macro(self.score, self.absent)
+    def _average(self, counts: ClassCounts) -> np.ndarray:
+        return counts.macro(self.score, 0 if self.absent == "zero" else self.averaging.empty)
 
-    def _default_name(self) -> str:
-        return super()._default_name().replace("io_u", "iou") + "_zero" * (self.absent == "zero")
+    def _kind(self) -> str:
+        return super()._kind().replace("io_u", "iou") + "_zero" * (self.absent == "zero")
 
 
 class _Weighted(SegmentationMetric):
-    _option_doc = """
-        weights: `'support'` weights a class by its true pixels, and `'predicted'` by its predicted ones."""
-
-    def __init__(
-        self,
-        void: Void = None,
-        weights: Weights = "support",
-        *,
-        codes: Any = None,
-        axis: int = 1,
-        name: str | None = None,
-    ) -> None:
+    @delegates(SegmentationMetric.__init__)
+    def __init__(self, void: Classes = None, weights: Weights = "support", **kwargs: Unpack[_NamedOptions]) -> None:
+        """`weights` is a class's true pixels, `'support'`, or its `'predicted'` ones."""
         check_choice("weights", weights, get_args(Weights))
-        super().__init__(void, codes=codes, axis=axis, name=name)
+        super().__init__(void, **kwargs)
         self.weights = weights
 
-    def compute(self, counts: ClassCounts) -> float | None:
-        return counts.weighted(self.score, self.weights)
+    def _average(self, counts: ClassCounts) -> np.ndarray:
+        return counts.weighted(self.score, self.weights, self.averaging.empty)
 
-    def _default_name(self) -> str:
-        return super()._default_name() + "_predicted" * (self.weights == "predicted")
+    def _kind(self) -> str:
+        return super()._kind() + "_predicted" * (self.weights == "predicted")
 
 
 class MacroPrecision(_Macro):
-    """The mean over classes of the share of a class's predicted pixels that are right."""
+    """The mean over classes of the share of a class's predicted pixels that are right. See `seg_metrics`."""
 
     score = "precision"
 
 
 class MacroRecall(_Macro):
-    """The mean over classes of the share of a class's true pixels that are found."""
+    """The mean over classes of the share of a class's true pixels that are found. See `seg_metrics`."""
 
     score = "recall"
 
 
 class MacroF1(_Macro):
-    """The mean over classes of F1, which is also the Dice coefficient."""
+    """The mean over classes of F1, the harmonic mean of precision and recall. See `seg_metrics`."""
 
     score = "f1"
 
 
+class MeanDice(_Macro):
+    """The mean over classes of the Dice coefficient, which is F1 by its medical name. See `seg_metrics`."""
+
+    score = "f1"
+
+
+class MeanIoU(_Macro):
+    """The mean over classes of intersection over union. See `seg_metrics`."""
+
+    score = "iou"
+
+
 class WeightedPrecision(_Weighted):
-    """Precision, averaged over classes by their pixels."""
+    """Precision, averaged over classes by their pixels. See `seg_metrics`."""
 
     score = "precision"
 
 
 class WeightedRecall(_Weighted):
-    """Recall, averaged over classes by their pixels."""
+    """Recall, averaged over classes by their pixels. See `seg_metrics`."""
 
     score = "recall"
 
 
 class WeightedF1(_Weighted):
-    """F1, averaged over classes by their pixels."""
+    """F1, averaged over classes by their pixels. See `seg_metrics`."""
 
     score = "f1"
 
 
 class PixelAccuracy(SegmentationMetric):
-    """The share of labelled pixels that are right."""
+    """The share of labelled pixels that are right; with several labels, of all yeses and noes. See `seg_metrics`."""
 
     score = "recall"
 
-    def compute(self, counts: ClassCounts) -> float | None:
-        return counts.weighted(self.score, "support")
+    def _average(self, counts: ClassCounts) -> np.ndarray:
+        return counts.accuracy(self.averaging.empty)
 
 
-class MeanIoU(_Macro):
-    """The mean over classes of intersection over union."""
-
-    score = "iou"
-
-
+@delegates(SegmentationMetric.__init__, but=["name"])
 def seg_metrics(
-    void: Void = None, absent: Absent = "skip", weights: Weights = "support", *, codes: Any = None, axis: int = 1
+    void: Classes = None, absent: Absent = "skip", weights: Weights = "support", **kwargs: Unpack[Options]
 ) -> list[SegmentationMetric]:
-    """All eight metrics: macro precision, recall and F1, the same three weighted, pixel accuracy and mean IoU.
+    """Eight metrics: macro precision, recall and F1, the same three weighted, pixel accuracy and mean IoU.
 
-    They share one pass over each batch. The arguments are those of `MacroF1` and `WeightedF1`.
+    Counts are summed over the whole data set, so a value does not depend on the batch size. A learner's metrics share
+    one pass over each batch. Each metric alone takes these arguments too, and a `name` for its column.
+
+    Args:
+        void: The pixels that count for nothing: a class name, an index (in range or not), or several; `()` for none.
+            By default, classes named like "void", "unlabelled" or "ignore", and what the loss ignores.
+        absent: For macro averages: `'zero'` scores a class in neither targets nor predictions as 0.
+        weights: For weighted averages: a class's true pixels, `'support'`, or its `'predicted'` ones.
+        codes: The class names, where the learner's data has none or there is no learner.
+        axis: The class axis of the logits.
+        classes: The only classes to average, by name or index.
+        exclude: Classes to leave out of the average, such as the background. Their pixels still count.
+        per_image: Whether to score each image alone, and average the scores.
+        empty: The score of a class in neither the truth nor the prediction. `None` skips it.
+        multilabel: Whether each channel is a label of its own. By default the learner's loss and the shapes tell.
+        thresh: The probability above which a binary or multi-label model says yes, or one for each channel.
+            By default the loss's own, or else 0.5.
     """
-    shared: dict[str, Any] = {"void": as_void_spec(void), "codes": as_codes(codes), "axis": axis}
-    return [
-        *(metric(absent=absent, **shared) for metric in (MacroPrecision, MacroRecall, MacroF1)),
-        *(metric(weights=weights, **shared) for metric in (WeightedPrecision, WeightedRecall, WeightedF1)),
-        PixelAccuracy(**shared),
-        MeanIoU(absent=absent, **shared),
+    # Any of these may be an iterator, which only the first metric could read.
+    shared = {name: list(value) if isinstance(value, Iterator) else value for name, value in kwargs.items()}
+    options, void = cast(Options, shared), as_class_spec(void, "void")
+    metrics = [
+        *(metric(void, absent, **options) for metric in (MacroPrecision, MacroRecall, MacroF1)),
+        *(metric(void, weights, **options) for metric in (WeightedPrecision, WeightedRecall, WeightedF1)),
+        PixelAccuracy(void, **options),
+        MeanIoU(void, absent, **options),
     ]
+    for metric in metrics:
+        metric._name = metric._kind()  # What all eight share tells none apart.
+    return metrics
 
 
+@delegates(seg_metrics)
 def seg_scores(
-    preds: Any,
-    targs: Any,
-    void: Void = None,
+    preds: object,
+    targs: object,
+    void: Classes = None,
     absent: Absent = "skip",
     weights: Weights = "support",
-    *,
-    codes: Any = None,
-    axis: int = 1,
+    **kwargs: Unpack[Options],
 ) -> dict[str, float | None]:
-    """The eight values of `seg_metrics` by name, for logits or predicted masks and their targets, with no learner."""
-    metrics = seg_metrics(void, absent, weights, codes=codes, axis=axis)
+    """The eight values of `seg_metrics` by name, for logits, probabilities or masks and their targets."""
+    metrics = seg_metrics(void, absent, weights, **kwargs)
     metrics[0].update(preds, targs)
-    counts = metrics[0].tally.counts()
-    return {metric.name: metric.compute(counts) for metric in metrics}
+    return {metric.name: metric.compute(metrics[0].tally) for metric in metrics}

@@ -1,99 +1,135 @@
-"""The report on a segmentation model: a table per class, the confused pairs, and plots."""
+"""The report on a segmentation model: a table per class, the confused pairs, the best threshold, and plots."""
 
+import html
 from collections import Counter
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import asdict, replace
+from typing import Self, Unpack, cast, get_args
 
 import pandas as pd
+from fastai.data.load import DataLoader
 from fastai.learner import Learner
+from fastcore.meta import delegates
+from matplotlib.axes import Axes
 
+from ..drawing import Figsize
 from . import report_plots
-from .metrics import SegmentationMetric
-from .scores import ClassCounts
+from .codes import Classes, Codes
+from .metrics import MacroF1, Options, OptionsBeyondCodes, SegmentationMetric
+from .scores import ClassCounts, Score, mean_of_known
 from .shapes import NO_CLASS
-from .survey import Survey, WorstImage, run_survey
+from .survey import Survey, run_survey
 from .tally import Tally
-from .void import Void
+from .thresholds import THRESHOLDS, best_of
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_SCORES = ["precision", "recall", "f1", "iou"]
+_SCORES: tuple[Score, ...] = get_args(Score)
 _MAX_ROWS = 200
+_MEAN = "macro avg"
+
+
+def _options_of(learn: Learner) -> dict[str, object]:
+    """How the learner's first metric counts, and those ways of averaging that all its metrics agree on."""
+    metrics = [metric for metric in learn.metrics if isinstance(metric, SegmentationMetric)]
+    if not metrics:
+        return {}
+    averagings = [asdict(replace(metric.averaging, classes=None)) for metric in metrics]
+    agreed = {name: value for name, value in averagings[0].items() if all(one[name] == value for one in averagings)}
+    return asdict(metrics[0].counting) | agreed
 
 
 class SegmentationReport:
     """Where a segmentation model is right and wrong. It shows as a table; `from_learner` makes one."""
 
-    def __init__(
-        self,
-        counts: ClassCounts,
-        codes: list[str] | None,
-        confused: Counter[tuple[int, int]],
-        worst: list[WorstImage],
-        n_pixels: int,
-    ) -> None:
-        self.counts, self.codes, self.confused, self.worst, self.n_pixels = counts, codes, confused, worst, n_pixels
+    def __init__(self, survey: Survey) -> None:
+        self._all_counts, self.averaging, self._findings = survey.tally.counts(), survey.averaging, survey.findings
+        self._curve = survey.findings.curve.scores(survey.read_table)
+        self._n_classes = survey.tally.n_classes or 0
+        self.counts, self.codes = self._all_counts.pooled(), survey.tally.codes
+        self.worst, self.n_pixels = survey.findings.worst, survey.n_pixels
 
     @classmethod
+    @delegates(SegmentationMetric.__init__, but=["name"])
     def from_learner(
-        cls, learn: Learner, ds_idx: int = 1, dl: Any = None, void: Void = None, codes: Any = None, n_worst: int = 9
+        cls,
+        learn: Learner,
+        ds_idx: int = 1,
+        dl: DataLoader | None = None,
+        void: Classes = None,
+        codes: Codes = None,
+        n_worst: int = 9,
+        **kwargs: Unpack[OptionsBeyondCodes],
     ) -> Self:
-        """Make one pass over `dl` or the learner's loader `ds_idx`, keeping counts and the `n_worst` images only.
+        """Make one pass over `dl` or the learner's loader `ds_idx`, without augmentation.
 
-        `void` and `codes` are those of `MacroF1`. By default they are taken from the learner's own metrics.
+        It keeps counts and the `n_worst` images only. The other arguments are those of `seg_metrics`, and by default
+        are taken from the learner's own metrics.
         """
-        own = next((metric.tally for metric in learn.metrics if isinstance(metric, SegmentationMetric)), Tally())
-        tally = Tally(own.void_spec if void is None else void, own.given_codes if codes is None else codes, own.axis)
-        survey = Survey(tally, n_worst)
+        given = {name: value for name, value in {"void": void, "codes": codes}.items() if value is not None}
+        metric = MacroF1(**cast(Options, _options_of(learn) | given | kwargs))
+        survey = Survey(Tally(metric.counting, metric.averaging.per_image, learn), metric.averaging, n_worst)
         run_survey(learn, survey, ds_idx, dl)
-        if not survey.class_counts.support.any():
+        if not survey.tally.counts().labelled.any():
             raise ValueError("the loader is empty or all void, so there is nothing to report; pass another as `dl=`")
-        return cls(survey.class_counts, tally.codes, survey.confused, survey.worst, survey.n_pixels)
+        metric.compute(survey.tally)  # The report refuses what a metric would.
+        return cls(survey)
 
     @property
     def void_share(self) -> float:
-        """The share of all pixels whose target is void."""
-        return 1 - int(self.counts.support.sum()) / self.n_pixels
+        """The share of all targets that are void."""
+        labelled = self.counts.labelled
+        if self.counts.is_multilabel:
+            return 1 - float(labelled.mean()) * self._n_classes / self.n_pixels
+        return 1 - int(labelled[0]) / self.n_pixels
 
     def _name(self, index: int) -> str:
         if index == NO_CLASS:
             return "NaN logits"
         return self.codes[index] if self.codes and 0 <= index < len(self.codes) else str(index)
 
+    def _names(self, counts: ClassCounts) -> list[str]:
+        return [self._name(index) for index in counts.classes.tolist()]
+
     def to_dataframe(self, averages: bool = True) -> pd.DataFrame:
         """Precision, recall, F1, IoU and support per class, then the macro and weighted `averages`.
 
-        A class in neither the targets nor the predictions has NaN scores and is in no average.
+        An excluded class has its row, and is in no average. So is a class in neither the targets nor the predictions,
+        whose scores are NaN, unless `empty` gives them.
         """
-        counts = self.counts
-        names = pd.Index([self._name(index) for index in counts.classes.tolist()], name="class")
-        table = pd.DataFrame({score: getattr(counts, score) for score in _SCORES}, index=names)
-        table.loc[~counts.present] = float("nan")
-        table["support"] = counts.support
+        empty, over_images = self.averaging.empty, 0 if self.averaging.per_image else ()
+        shown = self._all_counts.averaged(replace(self.averaging, exclude=None))
+        columns = {score: mean_of_known(shown.per_class(score, empty), over_images) for score in _SCORES}
+        table = pd.DataFrame(columns, index=pd.Index(self._names(shown), name="class"))
+        table["support"] = shown.support.sum(over_images)
         if not averages:
             return table
+        counts = self._all_counts.averaged(self.averaging)
         means = {
-            "macro avg": [counts.macro(score, "skip") for score in _SCORES],
-            "weighted avg": [counts.weighted(score, "support") for score in _SCORES],
+            _MEAN: [float(mean_of_known(counts.macro(score, empty))) for score in _SCORES],
+            "weighted avg": [float(mean_of_known(counts.weighted(score, "support", empty))) for score in _SCORES],
         }
         rows = pd.DataFrame.from_dict(means, orient="index", columns=_SCORES).assign(support=counts.support.sum())
         return pd.concat([table, rows]).rename_axis("class")
 
+    def _of_one_label(self) -> ClassCounts:
+        if self.counts.is_multilabel:
+            raise ValueError("a multi-label model says yes or no to each class, and mistakes none for another")
+        return self.counts
+
     def most_confused(self, max_n: int = 10) -> pd.DataFrame:
         """The commonest mistakes: the true and predicted class, their pixels, and their share of the true class."""
-        support = dict(zip(self.counts.classes.tolist(), self.counts.support.tolist()))
-        pairs = sorted(self.confused.items(), key=lambda entry: (-entry[1], entry[0]))[:max_n]
+        counts = self._of_one_label()
+        support = dict(zip(counts.classes.tolist(), counts.support.tolist()))
+        pairs = sorted(self._findings.confused.items(), key=lambda entry: (-entry[1], entry[0]))[:max_n]
         rows = [(self._name(true), self._name(other), n, n / support[true]) for (true, other), n in pairs]
         return pd.DataFrame(rows, columns=["actual", "predicted", "pixels", "share"])
 
     def confusion_matrix(self, max_n: int = 40) -> pd.DataFrame:
         """The share of each true class (rows) given to each prediction (columns), for the `max_n` largest classes."""
-        counts = self.counts
+        counts = self._of_one_label()
         rows = sorted((-counts.support).argsort(kind="stable")[: min(max_n, int((counts.support > 0).sum()))])
         true = counts.classes[rows].tolist()
         pixels = {(index, index): hits for index, hits in zip(true, counts.hits[rows].tolist())}
         others: Counter[int] = Counter()
-        for (index, other), n in self.confused.items():
+        for (index, other), n in self._findings.confused.items():
             if (index, index) in pixels:
                 pixels[index, other] = n
                 others[other] += 0 if other in true else n
@@ -101,26 +137,66 @@ class SegmentationReport:
         shares = [[pixels.get((index, other), 0) for other in columns] for index in true] / counts.support[rows, None]
         return pd.DataFrame(shares, [*map(self._name, true)], [*map(self._name, columns)])
 
-    def plot_classes(self, max_n: int = 40, ax: "Axes | None" = None, figsize: Any = None) -> "Axes":
-        """Bars of precision, recall and F1 for the `max_n` largest classes."""
-        table = self.to_dataframe(averages=False).dropna().sort_values("support", ascending=False, kind="stable")
-        return report_plots.plot_classes(table.head(max_n), ax, figsize)
+    def threshold_curve(self) -> pd.DataFrame:
+        """The Dice score of each averaged class, and their mean, at each threshold from 0.01 to 0.99."""
+        if self._curve is None:
+            raise ValueError("only the scores of a binary or multi-label model have a threshold")
+        names = self._names(self._all_counts.averaged(self.averaging))
+        return pd.DataFrame(self._curve, pd.Index(THRESHOLDS, name="threshold"), [*names, _MEAN])
 
-    def plot_confusion_matrix(self, max_n: int = 40, ax: "Axes | None" = None, figsize: Any = None) -> "Axes":
+    @property
+    def best_threshold(self) -> float:
+        """The `thresh` at which a binary or multi-label model has the highest macro F1, which is its mean Dice."""
+        return best_of(self.threshold_curve().to_numpy()[:, -1])
+
+    @property
+    def best_thresholds(self) -> pd.Series:
+        """The best threshold of each channel of a multi-label model on its own, to pass as `thresh`."""
+        if not self.counts.is_multilabel:
+            raise ValueError("only a multi-label model has a threshold for each class; see `best_threshold`")
+        classes = self._all_counts.averaged(self.averaging).classes.tolist()
+        best = dict(zip(classes, map(best_of, self.threshold_curve().to_numpy().T)))
+        channels = range(self._n_classes)
+        return pd.Series([best.get(index, 0.5) for index in channels], [*map(self._name, channels)], name="threshold")
+
+    def plot_classes(self, max_n: int = 40, ax: Axes | None = None, figsize: Figsize = None) -> Axes:
+        """Bars of precision, recall, F1 and IoU for the `max_n` largest classes."""
+        table = self.to_dataframe(averages=False).dropna().sort_values("support", ascending=False, kind="stable")
+        return report_plots.plot_classes(table.head(max_n), int(self.counts.labelled.max()), ax, figsize)
+
+    def plot_confusion_matrix(self, max_n: int = 40, ax: Axes | None = None, figsize: Figsize = None) -> Axes:
         """`confusion_matrix` as a heat map, in percent."""
         return report_plots.plot_confusion(self.confusion_matrix(max_n), ax, figsize)
 
-    def plot_worst(self, max_n: int = 9, ncols: int | None = None, figsize: Any = None) -> None:
-        """The images with the largest share of wrong pixels, which are marked."""
-        if not self.worst:
-            raise ValueError("the report kept no images; it needs masks for targets, and `n_worst` above 0")
-        report_plots.plot_worst(self.worst[:max_n], ncols, figsize)
+    def plot_thresholds(self, ax: Axes | None = None, figsize: Figsize = None) -> Axes:
+        """`threshold_curve`, with `best_threshold` marked."""
+        return report_plots.plot_thresholds(self.threshold_curve(), self.best_threshold, ax, figsize)
+
+    def plot_worst(self, max_n: int = 9, ncols: int | None = None, figsize: Figsize = None) -> None:
+        """The worst images, `ncols` to a row, each beside its truth, its prediction and its errors.
+
+        Those with a wholly missed object come first, and then those with the lowest mean IoU.
+        """
+        if not self.worst or max_n < 1:
+            raise ValueError("there is no image to show; the report needs masks, and `n_worst` and `max_n` above 0")
+        is_binary = self.counts.is_multilabel or self._n_classes == 2
+        report_plots.plot_worst(self.worst[:max_n], self._name, is_binary, ncols or 1, figsize)
 
     def _summary(self) -> str:
-        accuracy = self.counts.weighted("recall", "support")
-        return f"pixel accuracy {accuracy:.3f}; {self.void_share:.1%} of {self.n_pixels:,} pixels are void"
+        averaged = self._all_counts.averaged(self.averaging)
+        accuracy = mean_of_known(averaged.accuracy(self.averaging.empty))
+        n_pixels = self.n_pixels // (self._n_classes if self.counts.is_multilabel else 1)
+        parts = [f"pixel accuracy {accuracy:.3f}", f"{self.void_share:.1%} of {n_pixels:,} pixels are void"]
+        if self.averaging.per_image:
+            parts.append("scores are means over the images")
+        if self.averaging.exclude:
+            excluded = [one if isinstance(one, str) else self._name(one) for one in self.averaging.exclude]
+            parts.append(f"the averages leave out {', '.join(excluded)}")
+        if self._curve is not None:
+            parts.append(f"best threshold {self.best_threshold:g}")
+        return "; ".join(parts)
 
-    def _table_style(self) -> dict[str, Any]:
+    def _table_style(self) -> dict[str, object]:
         formats = {"float_format": "{:.3f}".format, "formatters": {"support": "{:,}".format}}
         return {"max_rows": _MAX_ROWS, "na_rep": "-", "index_names": False, **formats}
 
@@ -130,4 +206,4 @@ class SegmentationReport:
     def _repr_html_(self) -> str:
         # The two classes keep a notebook from reading `$` in a name as mathematics.
         table = self.to_dataframe().to_html(classes="tex2jax_ignore mathjax_ignore", border=0, **self._table_style())
-        return f"{table}<p>{self._summary()}</p>"
+        return f"{table}<p class='tex2jax_ignore mathjax_ignore'>{html.escape(self._summary())}</p>"

@@ -1,31 +1,43 @@
 """The plots of a segmentation report."""
 
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable
 
+import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.patches import Patch
 
-from ..drawing import PALETTE, axes_grid, axes_or_new, displayable
-from .survey import WorstImage
+from ..drawing import PALETTE, Figsize, axes_grid, axes_or_new, displayable
+from .worst import VOID, WorstImage
 
-_MARK = (0.9, 0.1, 0.6, 0.75)
+_BARS = {"precision": "precision", "recall": "recall", "f1": "F1", "iou": "IoU"}
+_PANELS = 4
+_PANEL_INCHES = 3.0
+_MAX_CURVES = 7
+_MAX_LEGEND = 40
+_DARK, _WHITE = (0.12, 0.12, 0.12), (1.0, 1.0, 1.0)
+_WRONG, _MISSED, _FALSE = (0.95, 0.1, 0.6), to_rgb(PALETTE[5]), to_rgb(PALETTE[4])
+Color = tuple[float, float, float]
 
 
-def plot_classes(table: pd.DataFrame, ax: Axes | None, figsize: Any) -> Axes:
-    ax = axes_or_new(ax, figsize or (7, 1.2 + 0.36 * len(table)))
+def plot_classes(table: pd.DataFrame, n_labelled: int, ax: Axes | None, figsize: Figsize) -> Axes:
+    ax = axes_or_new(ax, figsize or (7, 1.2 + 0.45 * len(table)))
     rows = np.arange(len(table))
-    for slot, (score, label) in enumerate({"precision": "precision", "recall": "recall", "f1": "F1"}.items()):
-        ax.barh(rows + (slot - 1) * 0.27, table[score], 0.27, label=label, color=PALETTE[slot])
-    shares = table["support"] / table["support"].sum()
+    for slot, (score, label) in enumerate(_BARS.items()):
+        ax.barh(rows + (slot - 1.5) * 0.21, table[score], 0.21, label=label, color=PALETTE[slot])
+    shares = table["support"] / n_labelled
     ax.set_yticks(rows, [f"{name} ({share:.1%})" for name, share in zip(table.index, shares)], parse_math=False)
     ax.set(xlim=(0, 1), ylim=(len(table) - 0.5, -0.5), ylabel="class (share of the pixels)", axisbelow=True)
     ax.grid(axis="x", alpha=0.3)
-    ax.legend(ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
+    ax.legend(ncols=len(_BARS), loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
     return ax
 
 
-def plot_confusion(shares: pd.DataFrame, ax: Axes | None, figsize: Any) -> Axes:
+def plot_confusion(shares: pd.DataFrame, ax: Axes | None, figsize: Figsize) -> Axes:
     n_rows, n_columns = shares.shape
     ax = axes_or_new(ax, figsize or (2.5 + 0.3 * n_columns, 2.5 + 0.3 * n_rows))
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
@@ -39,11 +51,80 @@ def plot_confusion(shares: pd.DataFrame, ax: Axes | None, figsize: Any) -> Axes:
     return ax
 
 
-def plot_worst(images: list[WorstImage], ncols: int | None, figsize: Any) -> None:
-    height, width = images[0].wrong.shape
-    axes = axes_grid(len(images), ncols, figsize, height / width)
-    for ax, (error, position, image, wrong) in zip(axes, images):
-        extent = (0, wrong.shape[1], wrong.shape[0], 0)
-        ax.imshow(displayable(image), cmap="gray", extent=extent)
-        ax.imshow(wrong.numpy()[..., None] * np.array(_MARK), extent=extent, interpolation="nearest")
-        ax.set_title(f"image {position}: {error:.1%} wrong", fontsize=10)
+def plot_thresholds(curve: pd.DataFrame, best: float, ax: Axes | None, figsize: Figsize) -> Axes:
+    """`curve` has a column for each class, and their mean last."""
+    ax = axes_or_new(ax, figsize or (6.5, 4))
+    names, (*classes, mean) = list(curve.columns), curve.to_numpy().T
+    lines, labels = ax.plot(curve.index, mean, color="black", linewidth=2), ["mean" if len(classes) > 1 else names[0]]
+    if 1 < len(classes) <= _MAX_CURVES:
+        lines += [ax.plot(curve.index, one, color=color, linewidth=1)[0] for one, color in zip(classes, PALETTE)]
+        labels += names[:-1]
+    ax.axvline(best, color="grey", linestyle=":")
+    title = f"best threshold {best:g}: Dice {mean[curve.index.get_loc(best)]:.3f}"
+    ax.set(xlim=(0, 1), xlabel="threshold", ylabel="Dice", title=title)
+    ax.grid(alpha=0.3)
+    for text in ax.legend(lines, labels, frameon=False).get_texts():
+        text.set_parse_math(False)
+    return ax
+
+
+def _class_colors(images: list[WorstImage], is_binary: bool) -> dict[int, Color]:
+    """A colour for each class that the images show, the most distinct ones for the largest."""
+    masks = [mask[one.truth != VOID] for one in images for mask in (one.truth, one.predicted)]
+    classes, sizes = np.unique(np.concatenate(masks), return_counts=True)
+    many = [matplotlib.colormaps[name](index)[:3] for name in ("tab20b", "Set3") for index in range(20)]
+    palette = itertools.cycle(dict.fromkeys([*map(to_rgb, PALETTE), *many[0:20:2], *many[20:32], *many[1:20:2]]))
+    colors = dict(zip(classes[np.argsort(-sizes, kind="stable")].tolist(), palette))
+    return colors | {0: _DARK, 1: to_rgb(PALETTE[1])} if is_binary else colors
+
+
+def _painted(mask: np.ndarray, colors: dict[int, Color]) -> np.ndarray:
+    values, places = np.unique(mask, return_inverse=True)
+    return np.array([colors.get(value, _WHITE) for value in values.tolist()])[places.reshape(mask.shape)]
+
+
+def _errors(one: WorstImage, is_binary: bool) -> np.ndarray:
+    """The wrong pixels in colour, on a veil that dims the image."""
+    overlay, wrong = np.full((*one.truth.shape, 4), (0, 0, 0, 0.55)), one.wrong
+    overlay[wrong] = (*(_FALSE if is_binary else _WRONG), 1)
+    if is_binary:
+        overlay[wrong & (one.truth == 1)] = (*_MISSED, 1)
+    return overlay
+
+
+def _caption(one: WorstImage, name_of: Callable[[int], str]) -> str:
+    missed = ", ".join(map(name_of, one.missed[:2])) + ", ..." * (len(one.missed) > 2)
+    return f"errors: mean IoU {one.iou:.2f}" + (f"\nwholly missed: {missed}" if missed else "")
+
+
+def plot_worst(
+    images: list[WorstImage], name_of: Callable[[int], str], is_binary: bool, ncols: int, figsize: Figsize
+) -> None:
+    colors, aspect = _class_colors(images, is_binary), images[0].truth.shape[0] / images[0].truth.shape[1]
+    legend = {} if images[0].channel is not None else {index: name_of(index) for index in colors}
+    entries = [(name, colors[index]) for index, name in legend.items()][:_MAX_LEGEND]
+    entries += [("void", _WHITE)] * any((one.truth == VOID).any() for one in images)
+    entries += [("missed", _MISSED), ("false positive", _FALSE)] if is_binary else [("wrong", _WRONG)]
+    height = (_PANEL_INCHES * min(aspect, 1.5) + 0.45) * math.ceil(len(images) / ncols) + 0.3 * (1 + len(entries) // 6)
+    axes = axes_grid(
+        _PANELS * len(images), _PANELS * ncols, figsize or (_PANEL_INCHES * _PANELS * ncols, height), aspect
+    )
+    for start, one in zip(itertools.count(0, _PANELS), images):
+        extent, label = (0, one.truth.shape[1], one.truth.shape[0], 0), one.channel
+        photo, suffix = displayable(one.image), "" if label is None else f": {name_of(label)}"
+        panels = [
+            (one.name, [photo]),
+            (f"truth{suffix}", [_painted(one.truth, colors)]),
+            (f"prediction{suffix}", [_painted(one.predicted, colors)]),
+            (_caption(one, name_of), [photo, _errors(one, is_binary)]),
+        ]
+        for ax, (title, layers) in zip(axes[start:], panels):
+            for layer in layers:
+                ax.imshow(layer, cmap="gray", extent=extent, interpolation="nearest" if layer is not photo else None)
+            ax.set_title(title, fontsize=10, parse_math=False)
+    handles = [Patch(facecolor=color, edgecolor="grey") for _, color in entries]
+    box = axes[0].figure.legend(
+        handles, [name for name, _ in entries], loc="outside lower center", ncols=6, frameon=False
+    )
+    for text in box.get_texts():
+        text.set_parse_math(False)

@@ -1,19 +1,56 @@
 """Bringing the outputs and masks that people have into one form."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from fastcore.foundation import L
 from torch import Tensor
 
 NO_CLASS = -1
 """The prediction at a pixel with a NaN logit."""
+_UNLABELLED = -1
 _INTERPOLATION = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
-def _plain(value: Any) -> Tensor:
+class Batch(NamedTuple):
+    """Predictions and their targets, on one device.
+
+    With one class a pixel, the targets are `[N, ...]`, and the predictions are integer masks like them or float
+    scores `[N, C, ...]`. With several labels, both are `[N, C, ...]`. Scores may be smaller than the targets.
+    """
+
+    preds: Tensor
+    targets: Tensor
+    is_multilabel: bool = False
+
+    @property
+    def size(self) -> torch.Size:
+        """The size of one image's targets."""
+        return self.targets.shape[2 if self.is_multilabel else 1 :]
+
+    @property
+    def holds_masks(self) -> bool:
+        return not self.preds.is_floating_point()
+
+    @property
+    def is_full_size(self) -> bool:
+        return self.holds_masks or self.preds.shape[2:] == self.size
+
+    def images(self, start: int, stop: int) -> "Batch":
+        return Batch(self.preds[start:stop], self.targets[start:stop], self.is_multilabel)
+
+    def upsampled(self) -> "Batch":
+        """With scores at the targets' size, resampled as transformers does for its loss."""
+        if self.is_full_size:
+            return self
+        return self._replace(preds=F.interpolate(self.preds.float(), self.size, mode=_INTERPOLATION[len(self.size)]))
+
+
+def as_tensor(value: object) -> Tensor:
+    """A plain tensor, since fastai's subclasses refuse to mix."""
     if type(value) is Tensor:
         return value
     if isinstance(value, Tensor):
@@ -22,7 +59,7 @@ def _plain(value: Any) -> Tensor:
     return torch.from_numpy(np.array(value))
 
 
-def main_output(output: Any) -> Any:
+def main_output(output: object) -> object:
     """The main head of a model's output: torchvision's `out`, transformers' `logits`, or the first of a tuple."""
     if isinstance(output, Tensor | np.ndarray):
         return output
@@ -33,7 +70,7 @@ def main_output(output: Any) -> Any:
         if len(output) == 1:
             return main_output(*output.values())
         raise ValueError(f"the model's output has the keys {list(output)}; put its logits under 'out' or 'logits'")
-    if isinstance(output, tuple | list) and output:
+    if isinstance(output, tuple | list | L) and output:
         if not isinstance(output[0], Tensor | Mapping):
             return output  # Nested lists of numbers.
         # transformers' tuples start with the loss, where there is one.
@@ -41,15 +78,6 @@ def main_output(output: Any) -> Any:
     if hasattr(output, "logits"):
         return output.logits
     raise TypeError(f"the model's output is a {type(output).__name__}; return logits, or a dict or tuple of them")
-
-
-def _whole_numbers(targets: Tensor) -> Tensor:
-    if not targets.is_floating_point():
-        return targets
-    whole = targets.long()
-    if targets.is_cpu and not torch.equal(whole.to(targets.dtype), targets):
-        raise ValueError(f"the targets hold {targets[whole != targets][0].item():g}; a mask must hold class indices")
-    return whole if targets.is_cpu else whole.masked_fill_(whole != targets, torch.iinfo(torch.int64).max)
 
 
 def _is_strided(small: torch.Size, large: torch.Size) -> bool:
@@ -60,69 +88,80 @@ def _is_strided(small: torch.Size, large: torch.Size) -> bool:
     return all(strides) and bool(set.intersection(*strides[-2:]))
 
 
-def as_unambiguous(output: Any, targets: Any) -> Tensor:
-    """Predictions that come from no model: whole floats are a mask, and what may be probabilities is refused."""
-    preds, targets = _plain(main_output(output)), _plain(targets)
-    if not preds.is_floating_point() or preds.numel() != targets.numel() or preds.is_meta or not preds.numel():
-        return preds
-    if bool((preds >= 0).all()):
-        if torch.equal(preds, preds.round()) and bool(preds.isfinite().all()):
-            return preds.long()
-        if bool((preds <= 1).all()):
-            raise ValueError(
-                "the predictions have one channel and lie in [0, 1], so they look like probabilities, as `get_preds` "
-                "gives them; pass the mask `preds > 0.5`, or logits"
-            )
-    return preds
+def _fits(preds: Tensor, size: torch.Size) -> bool:
+    own = preds.shape[2:]
+    return len(own) == len(size) and (own == size or (preds.is_floating_point() and _is_strided(own, size)))
 
 
-def align(output: Any, targets: Any, axis: int = 1) -> tuple[Tensor, Tensor]:
-    """`(predictions, targets)` with integer targets `[N, ...]`, and logits `[N, C, ...]` or masks `[N, ...]`.
+def as_scores(preds: Tensor, targets: Tensor, axis: int) -> Batch | None:
+    """Float predictions as a score for each class, or one for class 1, if their shape allows it."""
+    if preds.ndim == targets.ndim > 1 and targets.shape[axis] == 1:
+        targets = targets.squeeze(axis)
+    # One channel with its axis squeezed away. At other ranks the targets are likelier one-hot or multi-label.
+    if preds.shape == targets.shape and preds.ndim in (1, 3):
+        return Batch(preds.unsqueeze(1), targets)
+    if preds.ndim and preds.unsqueeze(1).shape == targets.shape:
+        return Batch(preds.unsqueeze(1), targets.squeeze(1))
+    if preds.ndim != targets.ndim + 1 or not targets.ndim:
+        return None
+    preds = preds if axis == 1 else preds.movedim(axis, 1)
+    fits = preds.shape[0] == targets.shape[0] and preds.shape[1] and _fits(preds, targets.shape[1:])
+    return Batch(preds, targets) if fits else None
 
-    The logits may still be smaller than the targets.
-    """
-    preds, targets = _plain(main_output(output)), _plain(targets)
-    given = preds.shape, targets.shape
-    if preds.requires_grad:
-        preds = preds.detach()
+
+def _as_multilabel(preds: Tensor, targets: Tensor, axis: int) -> Batch | None:
+    if preds.ndim == targets.ndim + 1 > 1 and preds.shape[axis] == 1:
+        targets = targets.unsqueeze(axis)
+    if not preds.ndim == targets.ndim > 1:
+        return None
+    if axis != 1:
+        preds, targets = preds.movedim(axis, 1), targets.movedim(axis, 1)
+    fits = preds.shape[:2] == targets.shape[:2] and preds.shape[1] and _fits(preds, targets.shape[2:])
+    return Batch(preds, targets, True) if fits else None
+
+
+def _as_masks(preds: Tensor, targets: Tensor, axis: int) -> Batch | None:
+    if preds.ndim == targets.ndim + 1 and preds.shape[axis] > 1:  # One-hot, or votes.
+        return as_scores(preds.float(), targets, axis)
+    if preds.squeeze().shape != targets.squeeze().shape:
+        return None
+    if targets.ndim > 3 and targets.shape[axis] == 1:
+        targets = targets.squeeze(axis)
+    targets = torch.atleast_1d(targets)
+    return Batch(preds.reshape(targets.shape), targets)
+
+
+def align(preds: Tensor, targets: Tensor, axis: int = 1, is_multilabel: bool = False) -> Batch:
+    """Plain tensors as a `Batch`, or an error that says why their shapes do not fit."""
     if targets.device != preds.device:
-        targets = targets.to(preds.device)
-    if not preds.is_floating_point():
-        if preds.ndim == targets.ndim + 1 and preds.shape[axis] > 1:
-            preds = preds.float()
-        elif preds.squeeze().shape == targets.squeeze().shape:
-            return preds.reshape(targets.shape), _whole_numbers(targets)
-    if preds.is_floating_point() and preds.ndim:
-        if preds.ndim == targets.ndim > 1 and targets.shape[axis] == 1:
-            targets = targets.squeeze(axis)
-        # One channel of logits, with its axis squeezed away. At other ranks these are likelier one-hot targets.
-        if preds.shape == targets.shape and preds.ndim in (1, 3):
-            preds = preds.unsqueeze(1)
-        elif preds.ndim + 1 == targets.ndim and preds.unsqueeze(1).shape == targets.shape:
-            preds, targets = preds.unsqueeze(1), targets.squeeze(1)
-        elif axis != 1:
-            preds = preds.movedim(axis, 1)
-        own, wanted = preds.shape, targets.shape
-        has_class_axis = len(own) == len(wanted) + 1 > 1 and own[0] == wanted[0] and own[1]
-        if has_class_axis and (own[2:] == wanted[1:] or _is_strided(own[2:], wanted[1:])):
-            return preds, _whole_numbers(targets)
+        targets = (targets.float() if targets.dtype == torch.float64 else targets).to(
+            preds.device
+        )  # MPS lacks float64.
+    if preds.ndim > 1 and not -preds.ndim <= axis < preds.ndim:
+        raise ValueError(f"`axis` is {axis}, but the predictions have the shape {list(preds.shape)}")
+    read = _as_multilabel if is_multilabel else as_scores if preds.is_floating_point() else _as_masks
+    if (batch := read(preds, targets, axis)) is not None:
+        return batch
+    if is_multilabel:
+        advice = "with `multilabel`, both are [N, classes, ...], and the targets hold 0 and 1"
+    elif preds.ndim == targets.ndim > 1 and preds.shape[:2] == targets.shape[:2]:
+        advice = (
+            "if a pixel may have several classes, pass `multilabel=True`; for one-hot targets, pass their class "
+            "indices, `targs.argmax(1)`; and give one channel of scores its axis, `preds.unsqueeze(1)`"
+        )
+    else:
+        advice = "pass logits [N, classes, ...] or integer masks [N, ...], and targets [N, ...] of class indices"
     raise ValueError(
-        f"predictions of shape {list(given[0])} do not fit targets of shape {list(given[1])}; pass logits "
-        "[N, classes, ...] or integer masks [N, ...], and targets [N, ...] of class indices. If the classes are on "
-        "another axis, set `axis`"
+        f"predictions of shape {list(preds.shape)} do not fit targets of shape {list(targets.shape)}; {advice}. If the "
+        "classes are on another axis, set `axis`"
     )
 
 
-def upsampled(logits: Tensor, size: torch.Size) -> Tensor:
-    """Logits at the targets' `size`, resampled as transformers does for its loss."""
-    if logits.shape[2:] == size:
-        return logits
-    return F.interpolate(logits.float(), size, mode=_INTERPOLATION[len(size)])
-
-
-def predicted_classes(preds: Tensor, size: torch.Size) -> Tensor:
-    """The int64 class of each pixel of aligned predictions. One channel holds the logit of class 1."""
-    if not preds.is_floating_point():
-        return preds.long()
-    best, classes = upsampled(preds, size).max(1)
-    return (classes if preds.shape[1] > 1 else (best > 0).long()).masked_fill_(best.isnan(), NO_CLASS)
+def split_void(batch: Batch, void: tuple[int, ...]) -> tuple[Batch, tuple[int, ...]]:
+    """The batch, and the target values to skip. Of several labels, a void one voids all where it is on."""
+    channels = [index for index in void if 0 <= index < batch.targets.shape[1]] if batch.is_multilabel else []
+    if not channels:
+        return batch, void
+    is_unlabelled = torch.stack([batch.targets[:, channel] == 1 for channel in channels], 1).any(1, keepdim=True)
+    targets = batch.targets.float().masked_fill(is_unlabelled, _UNLABELLED)
+    return batch._replace(targets=targets), tuple({_UNLABELLED, *void} - set(channels))

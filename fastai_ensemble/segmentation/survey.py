@@ -1,94 +1,149 @@
 """The one pass over a loader from which a report is made."""
 
+import os
 from collections import Counter
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-import torch
+import numpy as np
+import pandas as pd
 from fastai.callback.core import Callback
+from fastai.data.core import Datasets
+from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import Tensor
 
+from ..data.datasets import as_validation, input_getter
 from ..distributed import gather, is_sharded, shard_start, unsharded
 from ..modes import modes_restored
-from .shapes import predicted_classes
+from .counting import Rules, count_batch
+from .counts import as_indices, is_void
+from .decisions import Reading, decide, is_thresholded, rules_out_probabilities
+from .options import Averaging
+from .scores import ClassCounts
+from .shapes import Batch, as_tensor
 from .tally import Tally
+from .thresholds import Curve, count_at_thresholds, has_threshold
+from .worst import VOID, WorstImage, as_pictures, missed_classes, rank, worst_first
 
 
-class WorstImage(NamedTuple):
-    """One of the images with the largest share of wrong pixels. Of a volume, it is the worst slice."""
+@dataclass
+class Findings:
+    """What a report needs beyond the counts, under one reading of the scores."""
 
-    error: float
-    position: int
-    """Its place in the loader's order."""
-    image: Tensor
-    wrong: Tensor
+    curve: Curve
+    confused: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """The pixels of each true class that were given another."""
+    worst: list[WorstImage] = field(default_factory=list)
 
 
-def _worst_first(images: list[WorstImage], n: int) -> list[WorstImage]:
-    return sorted(images, key=lambda one: (-one.error, one.position))[:n]
+def _image_name(loader: DataLoader, position: int) -> str:
+    """The name of the file at `position` of a loader that does not shuffle, if it has files."""
+    dataset = getattr(loader, "dataset", None)
+    if isinstance(dataset, Datasets):
+        index = loader.get_idxs()[position]
+        item = dataset.items.iloc[index] if isinstance(dataset.items, pd.DataFrame) else dataset.items[index]
+        opened = input_getter(dataset)(item)
+        for candidate in (opened, item):
+            if isinstance(candidate, str | os.PathLike):
+                return Path(candidate).name
+    return f"image {position}"
 
 
 class Survey(Callback):
-    """Gathers the counts, the confused pairs and the worst images, and keeps no logits."""
+    """Gathers the counts, the confused pairs, the worst images and the threshold curve, and keeps no logits."""
 
-    def __init__(self, tally: Tally, n_worst: int) -> None:
-        self.tally, self.n_worst = tally, n_worst
-        self.confused: Counter[tuple[int, int]] = Counter()
-        self.worst: list[WorstImage] = []
+    def __init__(self, tally: Tally, averaging: Averaging, n_worst: int) -> None:
+        self.tally, self.averaging, self.n_worst = tally, averaging, n_worst
+        self.by_reading = {reading: Findings(Curve(averaging)) for reading in tally.readings}
         self.n_pixels = self.n_images = 0
+
+    def read_table(self, table: np.ndarray) -> ClassCounts:
+        return ClassCounts.from_table(table, self.tally.reader.void, self.tally.codes, self.tally.is_multilabel)
 
     def after_batch(self) -> None:
         if not self.yb:
             raise ValueError("the loader has no targets to compare with; pass one with labels")
-        self.tally.add_from(self.learn)
+        batch, rules = self.tally.add_from(self.learn)
         # An image at a time: the upsampled logits of a batch can take gigabytes.
-        preds, targets = self.tally.own_batch(self.learn)
-        step = 1 if targets.ndim > 2 else max(1, len(targets))
-        for start in range(0, len(targets), step):
-            self._survey(preds[start : start + step], targets[start : start + step].long(), start)
-        self.n_pixels += targets.numel()
-        self.n_images += len(targets)
+        step = 1 if len(batch.size) > 1 or self.averaging.per_image else max(1, len(batch.targets))
+        for row in range(0, len(batch.targets), step):
+            image = batch.images(row, row + step).upsampled()
+            if not has_threshold(image) or rules_out_probabilities(image):
+                self.by_reading.pop(Reading.PROBABILITIES, None)
+            for reading, findings in self.by_reading.items():
+                self._survey(image, rules, row, reading, findings)
+        self.n_pixels += batch.targets.numel()
+        self.n_images += len(batch.targets)
 
-    def _survey(self, preds: Tensor, targets: Tensor, row: int) -> None:
-        predicted = predicted_classes(preds, targets.shape[1:])
-        counted = ~torch.isin(targets, targets.new_tensor(self.tally.void))
-        wrong = counted & (predicted != targets)
-        pairs, counts = (targets[wrong] << 32 | predicted[wrong] & 0xFFFFFFFF).unique(return_counts=True)
-        self.confused.update(dict(zip(zip((pairs >> 32).tolist(), pairs.int().tolist()), counts.tolist())))
-        if targets.ndim < 3 or not self.n_worst:
+    def _survey(self, image: Batch, rules: Rules, row: int, reading: Reading, findings: Findings) -> None:
+        if has_threshold(image):
+            findings.curve.add(count_at_thresholds(image, rules.void, reading), self.read_table)
+        predicted, truth = decide(image, rules.thresh, reading), as_indices(image.targets)
+        truth = truth.masked_fill(is_void(truth, rules.void), VOID)
+        if not image.is_multilabel:
+            wrong = (truth != VOID) & (predicted != truth)
+            pairs, counts = (truth[wrong] << 32 | predicted[wrong] & 0xFFFFFFFF).unique(return_counts=True)
+            findings.confused.update(dict(zip(zip((pairs >> 32).tolist(), pairs.int().tolist()), counts.tolist())))
+        if len(image.size) > 1 and self.n_worst:
+            key = reading if is_thresholded(image, rules.thresh) else None
+            table = count_batch(image, rules, [reading])[key].on_host().table
+            counts = self.read_table(np.asarray(table)).averaged(replace(self.averaging, per_image=False))
+            self._rank(counts, truth[0], predicted[0], row, findings)
+
+    def _rank(self, counts: ClassCounts, truths: Tensor, predictions: Tensor, row: int, findings: Findings) -> None:
+        iou = float(np.nan_to_num(counts.macro("iou"), nan=1))
+
+        def is_kept(has_missed: bool) -> bool:
+            if len(findings.worst) < self.n_worst:
+                return True
+            return rank(has_missed, iou) < rank(bool(findings.worst[-1].missed), findings.worst[-1].iou)
+
+        if not is_kept(has_missed=True):
             return
-        error = int(wrong.sum()) / max(1, int(counted.sum()))
-        if len(self.worst) < self.n_worst or error > self.worst[-1].error:
-            image, mask = self._decoded(row), wrong[0].cpu()
-            while mask.ndim > 2:
-                worst_slice = int(mask.flatten(1).sum(1).argmax())
-                image, mask = image[:, worst_slice * image.shape[1] // len(mask)], mask[worst_slice]
-            position = shard_start(self.dl) + self.n_images + row
-            self.worst = _worst_first([*self.worst, WorstImage(error, position, image.clone(), mask)], self.n_worst)
+        truth, predicted, channel = truths.cpu().numpy(), predictions.cpu().numpy(), None
+        missed = missed_classes(truth, predicted, counts)
+        if not is_kept(bool(missed)):
+            return
+        if counts.is_multilabel:
+            channel = missed[0] if missed else int(counts.classes[counts.per_class("iou", 1).argmin()])
+            truth, predicted = truth[channel], predicted[channel]
+        position, pictures = shard_start(self.dl) + self.n_images + row, as_pictures(self._input(row), truth, predicted)
+        findings.worst = worst_first(
+            [*findings.worst, WorstImage("", position, iou, missed, *pictures, channel)], self.n_worst
+        )
 
-    def _decoded(self, row: int) -> Tensor:
+    def _input(self, row: int) -> Tensor:
         """An input of the batch, with the loader's normalisation undone."""
-        sample: Any = tuple(part[row : row + 1] for part in (*self.xb, *self.yb))
+        sample = tuple(part[row : row + 1] for part in (*self.xb, *self.yb))
         loader = unsharded(self.dl)
-        image = (loader.decode(sample) if hasattr(loader, "decode") else sample)[0]
-        return image.as_subclass(Tensor)[0].detach().float().cpu()
+        return as_tensor((loader.decode(sample) if hasattr(loader, "decode") else sample)[0])[0].detach().float().cpu()
 
     def after_validate(self) -> None:
-        self.class_counts = self.tally.counts()
-        if is_sharded(self.dl):
-            shares = gather((self.confused, self.worst, self.n_pixels))
-            self.confused = sum((confused for confused, _, _ in shares), Counter())
-            self.worst = _worst_first([image for _, worst, _ in shares for image in worst], self.n_worst)
-            self.n_pixels = sum(n_pixels for _, _, n_pixels in shares)
+        self.tally.counts()  # Every rank asks now, while the process group stands.
+        state = self.by_reading, self.n_pixels
+        ranks = gather(state) if is_sharded(self.dl) else [state]
+        reading = [reading for reading in self.by_reading if all(reading in own for own, _ in ranks)][-1]
+        self.findings, self.n_pixels = Findings(Curve(self.averaging)), sum(n_pixels for _, n_pixels in ranks)
+        for own, _ in ranks:
+            self.findings.curve.merge(own[reading].curve.sums)
+            self.findings.confused += own[reading].confused
+            self.findings.worst = worst_first([*self.findings.worst, *own[reading].worst], self.n_worst)
+        loader = unsharded(self.dl)
+        self.findings.worst = [one._replace(name=_image_name(loader, one.position)) for one in self.findings.worst]
 
 
-def run_survey(learn: Learner, survey: Survey, ds_idx: int, dl: Any) -> None:
+def run_survey(learn: Learner, survey: Survey, ds_idx: int, dl: DataLoader | None) -> None:
     """Run `survey` through `get_preds`, which logging and checkpoints sit out, and keep the record of training."""
+    loader = learn.dls[ds_idx] if dl is None else dl
+    if isinstance(loader, DataLoader):
+        loader = unsharded(loader)
+        loader = loader.new(as_validation(loader.dataset), shuffle=False, drop_last=False)
     recorded = [(vars(cb), dict(vars(cb))) for cb in learn.cbs]
     final_record = vars(learn).get("final_record")
     try:
         with modes_restored(learn.model):
-            learn.get_preds(ds_idx, dl, with_preds=False, with_targs=False, reorder=False, cbs=survey)
+            learn.get_preds(dl=loader, with_preds=False, with_targs=False, reorder=False, cbs=survey)
     finally:
         for state, saved in recorded:
             state.update(saved)

@@ -1,112 +1,164 @@
-"""Counts summed over batches and ranks, with one pass over a batch however many metrics ask."""
+"""The counts of one pass over a data set, summed over its batches and over the ranks."""
 
-import threading
+import copy
 import weakref
-from typing import Any
+from dataclasses import asdict
+from functools import cached_property
+from typing import Self
 
-from torch import nn
+import numpy as np
+from fastai.learner import Learner
+from torch import Tensor
 
 from ..distributed import count_unpadded, gather, is_sharded
-from .counting import BatchCounts, add_counts, count_batch, settle
+from . import refusals
+from .counting import ByReading, Rules, count_batch
+from .counts import Counts, add_counts
+from .decisions import Reading
+from .options import Counting
+from .reader import BatchReader, may_be_masks
 from .scores import ClassCounts
-from .shapes import align, as_unambiguous, main_output
-from .void import Void, as_codes, as_void_spec, codes_of, ignore_index_of, resolve_void
+from .shapes import Batch, as_scores, as_tensor, main_output
 
 _BATCHES_PER_SUM = 16
 
 
-class _LastBatch(threading.local):
-    """The batch that this thread counted last, held weakly so that its logits are freed as usual."""
-
-    entry: tuple[Any, Any, Any, BatchCounts, bool, set[int]] | None = None
-
-
-_last = _LastBatch()
-
-
-def _ends_in_sigmoid(learn: Any) -> bool:
-    """Whether a learner's loss shows that its model gives probabilities."""
-    loss = getattr(learn, "loss_func", None)
-    loss = getattr(loss, "func", loss)
-    return isinstance(loss, nn.BCELoss) or loss is nn.functional.binary_cross_entropy
-
-
 class Tally:
-    """Running counts, and the settings that say what to count."""
+    """Running counts. One may serve several metrics, and holds no logits.
 
-    def __init__(self, void: Void = None, codes: Any = None, axis: int = 1) -> None:
-        self.void_spec, self.given_codes, self.axis = as_void_spec(void), as_codes(codes), axis
-        if self.given_codes is not None:
-            resolve_void(self.void_spec, self.given_codes)  # A wrong name is refused now, not after an epoch.
-        self.reset()
+    Floats of one channel may be logits, probabilities or masks. They are counted in each way that every batch so far
+    allows, so that the result does not depend on how the batches fall.
+    """
 
-    def reset(self) -> None:
-        self.codes = self.given_codes
-        self.void: tuple[int, ...] = ()
-        self._settings: tuple[Any, ...] | None = None
-        self._batches: list[BatchCounts] = []
+    def __init__(self, counting: Counting, per_image: bool = False, learn: Learner | None = None) -> None:
+        self.counting, self.per_image = counting, per_image
+        self.n_batches = 0
+        self.is_shared = False
+        self.first_output: weakref.ref[object] | None = None
+        """The learner's output while it is on the first batch, by which other metrics tell that they may join."""
+        self.n_classes: int | None = None
+        """Of channels, if multi-label. `None` for masks without codes, which may hold any."""
+        self.is_multilabel = False
+        self.readings = list(Reading)
+        if learn is not None:
+            self.reader = BatchReader.of(counting, learn)
+            # A model's floats are never masks.
+            self.readings = [Reading.LOGITS] if self.reader.loss.takes_logits else self.readings[:2]
+        self._parts: dict[Reading | None, list[Counts]] = {}
+        self._doubts = refusals.Doubts()
         self._is_partial = False
-        _last.entry = None
+        self._result: ClassCounts | None = None
 
-    def _resolve(self, learn: Any) -> None:
-        self.codes = self.given_codes or codes_of(learn)
-        self.void = resolve_void(self.void_spec, self.codes, ignore_index_of(learn))
-        self._settings = self.void, self.axis, len(self.codes or ())
+    @cached_property
+    def reader(self) -> BatchReader:
+        """Made on first use, since a metric that waits for a learner may name classes that only the learner knows."""
+        return BatchReader.of(self.counting, None)
 
-    def _add(self, counts: BatchCounts) -> None:
-        self._batches.append(counts)
-        if len(self._batches) == _BATCHES_PER_SUM:
-            self._batches = [add_counts(self._batches, self.void)]
+    @property
+    def codes(self) -> list[str] | None:
+        """The names of the classes. A lone name for two classes is that of class 1."""
+        codes = self.reader.codes
+        return ["background", *codes] if codes and len(codes) == 1 and self.n_classes == 2 else codes
 
-    def add(self, output: Any, targets: Any) -> None:
+    @property
+    def reading(self) -> Reading:
+        return self.readings[-1]
+
+    def copy(self) -> Self:
+        other = type(self).__new__(type(self))
+        parts = {reading: list(own) for reading, own in self._parts.items()}
+        vars(other).update(vars(self), _parts=parts, _doubts=copy.copy(self._doubts), is_shared=False)
+        return other
+
+    def add(self, output: object, targs: object) -> None:
         """Count a batch that comes from no learner."""
-        if self._settings is None:
-            self._resolve(None)
-        self._add(
-            count_batch(*align(as_unambiguous(output, targets), targets, self.axis), self.void, len(self.codes or ()))
-        )
+        refusals.check_one_output(output)
+        preds, targets = as_tensor(main_output(output)).detach(), as_tensor(targs)
+        if self.reader.multilabel or Reading.MASKS not in self.readings or not may_be_masks(preds, targets):
+            return self._take(count_batch(*self._read(preds, targets), self.readings))
+        as_masks = count_batch(*self._read(preds.long(), targets), ())
+        counts: ByReading = {Reading.MASKS: as_masks[None]} if as_masks else {}
+        if as_scores(preds, targets, self.reader.axis) and self.reader.has_binary_targets(targets):
+            counts |= count_batch(*self.reader.read(preds, targets, self.per_image), self.readings)
+        self._take(counts)
 
-    def own_batch(self, learn: Any) -> tuple[Any, Any]:
-        """The learner's predictions and targets, aligned, less the duplicates that even out the ranks."""
-        preds, targets = align(learn.pred, learn.yb[0], self.axis)
-        if preds.is_floating_point() and preds.shape[1] == 1 and _ends_in_sigmoid(learn):
-            preds = preds - 0.5
-        loader = getattr(learn, "dl", None)
-        if not is_sharded(loader):
-            return preds, targets
-        n_own = count_unpadded(loader, len(targets))
-        return preds[:n_own], targets[:n_own]
+    def add_from(self, learn: Learner) -> tuple[Batch, Rules]:
+        """Count a learner's current batch, less the duplicates that even out the ranks, and return how it was read."""
+        output, loader = main_output(learn.pred), getattr(learn, "dl", None)
+        preds, targets = as_tensor(output), as_tensor(learn.yb[0])
+        if preds.requires_grad:
+            preds = preds.detach()
+        if is_sharded(loader):
+            self._is_partial, n_own = True, count_unpadded(loader, len(targets))
+            preds, targets = preds[:n_own], targets[:n_own]
+        self.first_output = None if self.n_batches else weakref.ref(output)
+        batch, rules = self._read(preds, targets)
+        self._take(count_batch(batch, rules, self.readings))
+        return batch, rules
 
-    def add_from(self, learn: Any) -> None:
-        """Count a learner's current batch, or take the counts that another metric has just made of it."""
-        if self._settings is None:
-            self._resolve(learn)
-        output, targets, entry = main_output(learn.pred), learn.yb[0], _last.entry
-        # A tally that has had these counts already is being shown a new batch in the same buffers.
-        if (
-            entry is None
-            or entry[0]() is not output
-            or entry[1]() is not targets
-            or entry[2] != self._settings
-            or id(self) in entry[5]
-        ):
-            counts = count_batch(*self.own_batch(learn), self.void, len(self.codes or ()))
-            is_partial = is_sharded(getattr(learn, "dl", None))
-            entry = _last.entry = weakref.ref(output), weakref.ref(targets), self._settings, counts, is_partial, set()
-        entry[5].add(id(self))
-        self._is_partial = entry[4]
-        self._add(entry[3])
+    def _read(self, preds: Tensor, targets: Tensor) -> tuple[Batch, Rules]:
+        reader = self.reader
+        batch, rules = reader.read(preds, targets, self.per_image)
+        if self._parts and batch.is_multilabel != self.is_multilabel:
+            raise ValueError("some batches are multi-label and some are not; pass `multilabel=` to say which holds")
+        if reader.multilabel is None and not batch.is_multilabel and targets.numel():
+            self._doubts.note(preds, targets, reader.axis, len(reader.codes or ()))
+        self.is_multilabel, self.n_classes = batch.is_multilabel, reader.stated_classes(batch) or self.n_classes
+        return batch, rules
+
+    def _take(self, counts: ByReading) -> None:
+        for own in counts.values():
+            # A device must not be waited for, one rank must not fail alone, and floats may not be masks after all.
+            if isinstance(own.flags, np.ndarray) and not self._is_partial and Reading.MASKS not in counts:
+                self._check_strays(own)
+        if counts and None not in counts:
+            self.readings = [reading for reading in self.readings if reading in counts]
+        for reading, own in counts.items():
+            parts = self._parts.setdefault(reading, [])
+            parts.append(own)
+            if len(parts) >= _BATCHES_PER_SUM and not self.per_image:
+                parts[:] = [add_counts(parts, per_image=False)]
+        self.n_batches, self._result = self.n_batches + 1, None
+
+    def _check_strays(self, counts: Counts) -> None:
+        for value, what in zip(counts.strays(), ("targets", "predicted masks")):
+            if value:
+                n_classes = 2 if self.is_multilabel else counts.table.shape[1]
+                raise refusals.stray_error(value, n_classes, self.reader.void, what)
+
+    def _settle(self) -> None:
+        """Bring all counts to the host, from every rank, and drop the readings that they rule out."""
+        totals = {reading: add_counts(own, self.per_image).on_host() for reading, own in self._parts.items()}
+        state = totals, self.readings, self._doubts
+        ranks, self._is_partial, self._parts = gather(state) if self._is_partial else [state], False, {}
+        for totals, readings, doubts in ranks:
+            self._doubts.merge(doubts)
+            ruled_out = [reading for reading, total in totals.items() if total.is_ruled_out()]
+            self.readings = [one for one in self.readings if one in readings and one not in ruled_out]
+            for reading, total in totals.items():
+                self._parts.setdefault(reading, []).append(total)
 
     def counts(self) -> ClassCounts:
-        """All that has been counted. After sharded batches, every rank must ask."""
-        total = BatchCounts(settle(add_counts(self._batches, self.void), self.void))
-        if self._is_partial:
-            total, self._is_partial = add_counts(gather(total), self.void), False
-        self._batches = [total]
-        return ClassCounts.from_table(total.table, self.void)
+        """All that has been counted, as `[images or 1, classes]`. After sharded batches, every rank must ask."""
+        if self._result is not None:
+            return self._result
+        if not self.n_batches:
+            return ClassCounts.from_table(np.zeros((1, 0, 3), np.int64), (), None, False)
+        self._settle()
+        if not self.readings:
+            raise ValueError("some batches hold whole numbers as masks do, and some do not; pass masks as integers")
+        total = add_counts([*self._parts.get(None, ()), *self._parts.get(self.reading, ())], self.per_image)
+        self._check_strays(total)
+        table = np.asarray(total.table)
+        self._doubts.check(table.sum(0))
+        if self.n_classes is None:
+            table = refusals.fold_white(table)
+            refusals.check_unnamed_masks(table.sum(0), are_floats=Reading.MASKS in self._parts)
+        self._result = ClassCounts.from_table(table, self.reader.void, self.codes, self.is_multilabel)
+        return self._result
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"void": self.void_spec, "codes": self.given_codes, "axis": self.axis}
+    def __getstate__(self) -> dict[str, object]:
+        return asdict(self.counting)
 
-    def __setstate__(self, settings: dict[str, Any]) -> None:
-        Tally.__init__(self, **settings)
+    def __setstate__(self, counting: dict) -> None:
+        Tally.__init__(self, Counting(**counting))
