@@ -56,7 +56,7 @@ class Torchmetrics(Monai):
 
     def accumulate(self, learn):
         masks = learn.pred > self.cut if self.multilabel else learn.pred.max(1).indices
-        self.dice.update(masks, learn.y)
+        self.dice.update(masks, learn.y.bool() if self.multilabel else learn.y)  # It takes floats for logits.
 
     @property
     def value(self):

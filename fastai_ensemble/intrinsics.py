@@ -89,27 +89,30 @@ def argmax_of_four(_: Any, bits: Any, start: Any, n: Any, infinity: Any, places:
         array, first, count, limit, output, slot = arguments
         width = bits.dtype.bitwidth
         integers, floats = ir.VectorType(_INT32, 8), ir.VectorType(ir.FloatType(), 8)
-        flags = cgutils.alloca_once_value(builder, integers(None))
+        flags = cgutils.alloca_once_value(builder, floats([-0.0] * 8))  # A sum that any NaN spoils.
 
         def load(offset: Any) -> list[Any]:
             """Eight floats of each run."""
-            runs = []
+            runs, ahead = [], builder.add(first, builder.mul(offset, count.type(4)))
+            for line in range(_BYTES_AHEAD * 8 // width, _BYTES_AHEAD * 8 // width + 32, 512 // width):
+                _prefetch(builder, _element(context, builder, bits, array, builder.add(ahead, count.type(line))))
             for run in range(4):
                 place = builder.add(builder.add(first, offset), builder.mul(count, count.type(run)))
                 address = _element(context, builder, bits, array, place)
-                _prefetch(builder, builder.gep(address, [_INT32(_BYTES_AHEAD * 8 // width)]))
                 kind = ir.VectorType(ir.IntType(width), 8)
                 runs.append(builder.load(builder.bitcast(address, kind.as_pointer()), align=2))
             if width == 32:
                 runs = [builder.bitcast(run, floats) for run in runs]
-                nans = [builder.fcmp_unordered("uno", *pair) for pair in (runs[:2], runs[2:])]
+                terms = builder.fadd(builder.fadd(*runs[:2]), builder.fadd(*runs[2:]))
             else:
                 runs = [builder.zext(run, integers) for run in runs]
                 sizes = [builder.and_(run, integers([0x7FFF] * 8)) for run in runs]
-                nans = [builder.icmp_signed(">", size, _repeat(builder, limit, 8)) for size in sizes]
+                largest = reduce(lambda one, other: _call(builder, "llvm.smax.v8i32", integers, one, other), sizes)
+                is_nan = builder.icmp_signed(">", largest, _repeat(builder, limit, 8))
+                terms = builder.bitcast(builder.sext(is_nan, integers), floats)
                 # In the high half of a float32, the bits of either 16-bit float keep their order.
                 runs = [builder.bitcast(builder.shl(run, integers([16] * 8)), floats) for run in runs]
-            builder.store(builder.or_(builder.load(flags), builder.sext(reduce(builder.or_, nans), integers)), flags)
+            builder.store(builder.fadd(builder.load(flags), terms), flags)
             return runs
 
         def indices(offset: Any) -> Any:
@@ -142,9 +145,8 @@ def argmax_of_four(_: Any, bits: Any, start: Any, n: Any, infinity: Any, places:
         found = _reduce_four(builder, lesser, candidates)
         found, address = _shuffle(builder, found, found, [0, 1, 2, 3]), _element(context, builder, places, output, slot)
         builder.store(found, builder.bitcast(address, found.type.as_pointer()), align=4)
-        return cgutils.is_null(
-            builder, _as_bits(builder, builder.icmp_signed("<", builder.load(flags), integers(None)))
-        )
+        total = builder.load(flags)
+        return cgutils.is_null(builder, _as_bits(builder, builder.fcmp_unordered("uno", total, total)))
 
     return types.boolean(bits, types.int64, types.int64, types.int32, places, types.int64), emit
 

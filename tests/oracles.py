@@ -72,7 +72,7 @@ def paper_wbf(sources, iou_thr=0.55, allows_overflow=False):
 
 
 def _averages(scores, support, is_present, empty):
-    """Macro precision, recall, F1, the same weighted, and macro IoU of per-class `scores`; NaN with nothing to score."""
+    """The macro and the weighted means of `[4, classes]` scores; NaN with nothing to score."""
     filled = np.where(is_present, scores, np.nan if empty is None else empty)
     macro = np.nanmean(filled, 1) if len(filled[0]) and not np.isnan(filled).all() else np.full(4, np.nan)
     weighted = np.average(scores, 1, support) if support.any() else np.zeros(4)

@@ -21,10 +21,10 @@ from fastai_ensemble import MeanAP, SegmentationReport, WBFCallback, detection_l
 def measure_options(context):
     """Every option of the metrics. In the last case only the last image, on the second rank, shows logits as such."""
     cases = [random_case(np.random.default_rng(seed), kind)[:4] for kind in KINDS for seed in range(3)]
-    logits = torch.rand(5, 1, 6, 7)
-    logits[-1] -= 0.5
+    late = torch.rand(5, 1, 6, 7)
+    late[-1] -= 0.5
     values = []
-    for logits, targets, void, options in [*cases, (logits, torch.randint(2, (5, 6, 7)), (), {"per_image": True})]:
+    for logits, targets, void, options in [*cases, (late, torch.randint(2, (5, 6, 7)), (), {"per_image": True})]:
         learn = echo_learner(logits, targets, seg_metrics(void, **options))
         with context(learn):
             values += learn.validate()[1:]

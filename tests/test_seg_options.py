@@ -1,4 +1,4 @@
-"""`exclude`, `classes`, `per_image`, `empty`, `multilabel` and `thresh` against scikit-learn, MONAI and torchmetrics."""
+"""The options of the segmentation metrics against scikit-learn, MONAI and torchmetrics."""
 
 import numpy as np
 import pytest

@@ -8,13 +8,13 @@ import matplotlib
 import matplotlib.pyplot as plt
 import pandas as pd
 from fastai.learner import Learner
-from fastai.losses import CrossEntropyLossFlat
 from fastai.torch_core import set_seed
 from fastai.vision.all import Flip, SegmentationDataLoaders
 
 from .. import (
     DetectionDataLoaders,
     DetectionSet,
+    SegmentationLoss,
     SegmentationReport,
     detection_learner,
     mean_ap,
@@ -22,7 +22,7 @@ from .. import (
     show_before_after,
 )
 from .models import tiny_detector, tiny_segmenter
-from .scenes import CODES, VOID, mask_file, write_scenes
+from .scenes import CODES, mask_file, write_scenes
 
 _LOADER = {"valid_pct": 0.25, "seed": 0, "bs": 16, "num_workers": 0}
 
@@ -44,7 +44,7 @@ def detect(truth: DetectionSet, epochs: int, figure: Path) -> None:
 def segment(truth: DetectionSet, epochs: int, figure: Path) -> None:
     print(f"Training a segmenter for {epochs} epochs ...", flush=True)
     dls = SegmentationDataLoaders.from_label_func(".", truth.items, mask_file, codes=CODES, **_LOADER)
-    learn = Learner(dls, tiny_segmenter(len(CODES)), CrossEntropyLossFlat(axis=1, ignore_index=VOID))
+    learn = Learner(dls, tiny_segmenter(len(CODES)), SegmentationLoss(dls))
     columns = {}
     with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(epochs, 1e-2)

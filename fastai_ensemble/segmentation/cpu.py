@@ -69,20 +69,22 @@ def count_classes(batch: Batch, n_classes: int, void: tuple[int, ...], per_image
         if not np.array_equal(floats, targets):
             return None
     values: np.ndarray
-    masks: list[np.int32]
+    arguments: list[object]
     if batch.holds_masks:
-        kernel, values, masks = kernels.count_masks, _as_array(preds).ravel(), []
+        kernel, values, arguments = kernels.count_masks, _as_array(preds).ravel(), []
     else:
-        integer, *masks = _BITS[preds.dtype]
+        integer, *arguments = _BITS[preds.dtype]
         bits = preds.view(integer).numpy()
         if bits.strides[1] == bits.itemsize or bits.ndim == 2:
             kernel, values = kernels.count_interleaved, bits.transpose(0, *range(2, bits.ndim), 1).ravel()
+            if n_classes <= kernels.FEW_CHANNELS:
+                kernel, arguments = kernels.count_interleaved_few, [*arguments, (0,) * n_classes]
         else:
             kernel, values = kernels.count_planar, np.ascontiguousarray(bits).reshape(len(bits), n_classes, -1)
     span, void_values = len(targets) // (len(preds) if per_image else 1), _void_array(void)
 
     def count(start: int, stop: int, tables: np.ndarray) -> bool:
-        return kernel(values, targets, start, stop, span, *masks, void_values, tables, kernels.new_scratch())
+        return kernel(values, targets, start, stop, span, *arguments, void_values, tables, kernels.new_scratch())
 
     work = values.size + _WORK_PER_PIXEL * len(targets)
     tables = _count_in_runs(count, len(targets), span, work, (3 * (n_classes + 1),))
@@ -101,7 +103,7 @@ def _flat_channels(values: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
 def _cut_bits(cuts: tuple[tuple[float, float], ...], dtype: torch.dtype) -> np.ndarray:
     """The bits of each channel's cuts and of the range of probabilities, rounded so that `>` is as in float32."""
     if dtype == torch.bool:
-        return np.array([[0, 0, 0, 1]] * len(cuts), np.uint8)
+        return np.zeros((len(cuts), 4), np.uint8)
     exact = torch.tensor([[*pair, *PROBABILITY_RANGE] for pair in cuts], dtype=torch.float32, device="cpu")
     rounded = exact.to(dtype)
     lowered = torch.where(rounded > exact, rounded.nextafter(torch.full_like(rounded, -torch.inf)), rounded)

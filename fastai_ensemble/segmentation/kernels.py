@@ -14,6 +14,7 @@ from .scores import HIT, MISSED, PREDICTED
 
 BLOCK = 2048
 """Pixels at a time: their best logits and classes stay in the nearest cache."""
+FEW_CHANNELS = 8
 _PIECE = 128
 _LINE_BYTES = 64
 _TRUE = 1 << 16
@@ -22,7 +23,7 @@ _FEW_CLASSES = 12
 
 
 def new_scratch() -> np.ndarray:
-    return np.empty((4, BLOCK), np.int32)
+    return np.empty((4, 2 * BLOCK + _PIECE), np.int32)
 
 
 @subkernel
@@ -77,6 +78,24 @@ def _tally_by_class(true: np.ndarray, predicted: np.ndarray, table: np.ndarray, 
 
 
 @subkernel
+def _to_slots(true: np.ndarray, predicted: np.ndarray, n_classes: np.int32, slots: np.ndarray) -> None:
+    """The two entries that each pixel adds to, in a flat table. The second ones start halfway through `slots`."""
+    seconds = slots[len(slots) // 2 :]
+    for pixel in range(len(true)):
+        own, other = true[pixel], predicted[pixel]
+        slots[pixel] = 3 * own + (own == other)
+        # A NaN costs the true class its precision as well as its recall.
+        seconds[pixel] = 3 * (own if (other < 0) | (own == n_classes) else other) + PREDICTED
+
+
+@subkernel
+def _add_slots(slots: np.ndarray, start: int, stop: int, table: np.ndarray) -> None:
+    for pixel in range(start, stop):
+        table[np.uint32(slots[np.uint64(pixel)])] += 1
+        table[np.uint32(slots[np.uint64(len(slots) // 2 + pixel)])] += 1
+
+
+@subkernel
 def _tally(targets: np.ndarray, void: np.ndarray, table: np.ndarray, scratch: np.ndarray) -> bool:
     """Count `targets` against the classes in `scratch[1]`, where -1 stands for a NaN."""
     size, n_classes = len(targets), np.int32(len(table) // 3 - 1)
@@ -84,16 +103,10 @@ def _tally(targets: np.ndarray, void: np.ndarray, table: np.ndarray, scratch: np
     if not _to_rows(targets, void, n_classes, true, scratch[2]):
         return False
     if n_classes <= _FEW_CLASSES and _all_classes(predicted):
-        _tally_by_class(true, predicted, table, scratch[3])
-        return True
-    for pixel in range(size):
-        own, other = true[pixel], predicted[pixel]
-        true[pixel] = 3 * own + (own == other)
-        # A NaN costs the true class its precision as well as its recall.
-        predicted[pixel] = 3 * (own if (other < 0) | (own == n_classes) else other) + PREDICTED
-    for pixel in range(size):
-        table[np.uint32(true[pixel])] += 1
-        table[np.uint32(predicted[pixel])] += 1
+        _tally_by_class(true, predicted, table, scratch[2])
+    else:
+        _to_slots(true, predicted, n_classes, scratch[2])
+        _add_slots(scratch[2], 0, size, table)
     return True
 
 
@@ -166,6 +179,48 @@ def count_planar(
     return True
 
 
+@subkernel
+def _argmax_of_few(bits: np.ndarray, n_channels: int, classes: np.ndarray, sign_mask: np.int32) -> np.int32:
+    """Vectorised across the pixels where `n_channels` is a constant. Returns the largest magnitude's bits."""
+    largest = np.int32(0)
+    for pixel in range(len(classes)):
+        top, winner = np.float32(-np.inf), np.int32(0)
+        for channel in range(n_channels):
+            own = bits[np.uint64(pixel * n_channels + channel)]
+            top, winner = (as_ordered(own), np.int32(channel)) if as_ordered(own) > top else (top, winner)
+            largest = max(largest, np.int32(own & sign_mask))
+        classes[pixel] = winner
+    return largest
+
+
+@kernel
+def count_interleaved_few(
+    logits: np.ndarray,
+    targets: np.ndarray,
+    start: int,
+    stop: int,
+    span: int,
+    sign_mask: np.int32,
+    infinity: np.int32,
+    channels: tuple[int, ...],
+    void: np.ndarray,
+    tables: np.ndarray,
+    scratch: np.ndarray,
+) -> bool:
+    """For flat `[pixels, C]` logits with `C` up to `FEW_CHANNELS`, which is compiled in as `len(channels)`."""
+    n_channels, first_table = len(channels), start // span
+    while start < stop:
+        size = min(BLOCK, span - start % span, stop - start)
+        bits, classes = logits[start * n_channels :], scratch[1, :size]
+        if _argmax_of_few(bits, n_channels, classes, sign_mask) > infinity:
+            for pixel in range(size):
+                classes[pixel] = _argmax(bits[pixel * n_channels : (pixel + 1) * n_channels], sign_mask, infinity)
+        if not _tally(targets[start : start + size], void, tables[start // span - first_table], scratch):
+            return False
+        start += size
+    return True
+
+
 @kernel
 def count_interleaved(
     logits: np.ndarray,
@@ -179,23 +234,31 @@ def count_interleaved(
     tables: np.ndarray,
     scratch: np.ndarray,
 ) -> bool:
-    """For flat `[pixels, C]` logits, as channels-last models and classifiers give them."""
-    n_channels, classes, first_table = tables.shape[1] // 3 - 1, scratch[1], start // span
-    last_safe = len(logits) - 4 * n_channels - 8
-    # Memory stands idle while a block is tallied, so with many channels a block is short.
-    block = _PIECE if n_channels > _FEW_CLASSES else BLOCK
+    """For flat `[pixels, C]` logits, as channels-last models and classifiers give them.
+
+    Each piece is added to its table amid the next one's argmax, which uses other parts of the processor.
+    """
+    n_channels, classes, slots = np.int32(tables.shape[1] // 3 - 1), scratch[1], scratch[3, : 2 * _PIECE]
+    last_safe, first_table, n_waiting, table = len(logits) - 4 * n_channels - 8, start // span, 0, tables[0]
     while start < stop:
-        size = min(block, span - start % span, stop - start)
+        size = min(_PIECE, span - start % span, stop - start)
         for first in range(0, size, 4):
             position = (start + first) * n_channels
-            prefetch(targets, start + first + block)
+            prefetch(targets, start + first + 2 * _PIECE)
             if position > last_safe or not argmax_of_four(logits, position, n_channels, infinity, classes, first):
                 for pixel in range(first, min(first + 4, size)):
                     classes[pixel] = _argmax(logits[position : position + n_channels], sign_mask, infinity)
                     position += n_channels
-        if not _tally(targets[start : start + size], void, tables[start // span - first_table], scratch):
+            if n_waiting >= 4:
+                n_waiting -= 4
+                _add_slots(slots, n_waiting, n_waiting + 4, table)
+        _add_slots(slots, 0, n_waiting, table)
+        if not _to_rows(targets[start : start + size], void, n_channels, scratch[0], scratch[2]):
             return False
+        _to_slots(scratch[0, :size], classes, n_channels, slots)
+        table, n_waiting = tables[start // span - first_table], size
         start += size
+    _add_slots(slots, 0, n_waiting, table)
     return True
 
 
@@ -223,10 +286,41 @@ def count_masks(
 
 
 @subkernel
-def _gather(values: np.ndarray, step: int, buffer: np.ndarray) -> None:
-    """Fill `buffer` with every `step`th of `values`, unless they are in a row already."""
-    for pixel in range(len(buffer) if step > 1 else 0):
+def _copy(values: np.ndarray, step: int, buffer: np.ndarray) -> None:
+    for pixel in range(len(buffer)):
         buffer[pixel] = values[np.uint64(pixel * step)]
+
+
+@subkernel
+def _gather(values: np.ndarray, step: int, buffer: np.ndarray) -> None:
+    """Fill `buffer` with every `step`th of `values`, unless they are in a row already. A constant step vectorises."""
+    if step == 3:
+        _copy(values, 3, buffer)
+    elif step == 4:
+        _copy(values, 4, buffer)
+    elif step > 1:
+        _copy(values, step, buffer)
+
+
+@subkernel
+def _sum_above(
+    bits: np.ndarray, weights: np.ndarray, cut: np.float32, sign_mask: np.int32
+) -> tuple[np.int32, np.int32]:
+    """The weights of the scores above `cut`, and the largest magnitude's bits."""
+    above, largest = np.int32(0), np.int32(0)
+    for pixel in range(len(bits)):
+        weight = weights[pixel]
+        above = np.int32(above + (weight if as_ordered(bits[pixel]) > cut else 0))
+        largest = max(largest, np.int32(bits[pixel] & sign_mask))
+    return above, largest
+
+
+@subkernel
+def _any_below(bits: np.ndarray, least: np.float32) -> bool:
+    n_below = np.int32(0)
+    for pixel in range(len(bits)):
+        n_below = np.int32(n_below + (as_ordered(bits[pixel]) < least))
+    return bool(n_below)
 
 
 @subkernel
@@ -277,7 +371,8 @@ def count_above(
 
     The steps are those from one channel and from one pixel to the next. `cuts` is `[C, 4]` bits: two thresholds, and
     the least and greatest probability. `tables` is `[spans, C, 2 thresholds, 2 classes, 3]`, and `void` lacks 0 and 1.
-    Returns whether all was counted, which a NaN prevents too, and whether any score is no probability.
+    Returns whether all was counted, which a NaN prevents too, and whether any score is no probability, in which
+    case the second threshold's counts are incomplete.
     """
     n_channels, first_table, is_outside = len(cuts), start // span, False
     own_scores, own_targets, weights = buffers
@@ -291,18 +386,16 @@ def count_above(
             _gather(bits, score_steps[1], own_scores[:size])
             truth, bits = truth if target_steps[1] == 1 else own_targets, bits if score_steps[1] == 1 else own_scores
             total = _weigh(truth[:size], void, weights)
-            one, other, least = as_ordered(cuts[channel, 0]), as_ordered(cuts[channel, 1]), as_ordered(cuts[channel, 2])
-            above_one, above_other, n_below, largest = np.int32(0), np.int32(0), np.int32(0), np.int32(0)
-            for pixel in range(size):
-                score, weight = as_ordered(bits[pixel]), weights[pixel]
-                above_one = np.int32(above_one + (weight if score > one else 0))
-                above_other = np.int32(above_other + (weight if score > other else 0))
-                n_below = np.int32(n_below + (score < least))
-                largest = max(largest, np.int32(bits[pixel] & sign_mask))
+            above, largest = _sum_above(bits[:size], weights, as_ordered(cuts[channel, 0]), sign_mask)
             if total < 0 or largest > infinity:
                 return False, False
-            is_outside |= bool(n_below > 0 or largest > cuts[channel, 3])
-            _add_two_classes(tables[start // span - first_table, channel, 0], total, above_one)
-            _add_two_classes(tables[start // span - first_table, channel, 1], total, above_other)
+            own_tables = tables[start // span - first_table, channel]
+            _add_two_classes(own_tables[0], total, above)
+            is_outside = (
+                is_outside or largest > cuts[channel, 3] or _any_below(bits[:size], as_ordered(cuts[channel, 2]))
+            )
+            if not is_outside:
+                above, _ = _sum_above(bits[:size], weights, as_ordered(cuts[channel, 1]), sign_mask)
+                _add_two_classes(own_tables[1], total, above)
         start += size
     return True, is_outside

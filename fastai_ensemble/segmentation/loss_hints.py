@@ -87,9 +87,9 @@ def hints_of(loss: object) -> LossHints:
     for part, members in _parts(loss, set()):
         function = _function_of(part)
         code = getattr(function, "__code__", None)
-        indices = members.get("ignore_index")
-        indices = [*indices] if isinstance(indices, list | tuple) else [indices]
-        indices += _passed_as_ignore_index(code, members) if code else ()
+        stated = members.get("ignore_index")
+        indices = [*stated] if isinstance(stated, list | tuple) else [stated]
+        indices.extend(_passed_as_ignore_index(code, members) if code else ())
         ignored |= {int(index) for index in indices if isinstance(index, Integral)}
         calls |= {getattr(function, "__name__", ""), *(code.co_names if code else ())}
         if hasattr(part, "decodes") and isinstance(own := members.get("thresh"), Real):

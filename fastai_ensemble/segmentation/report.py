@@ -183,8 +183,7 @@ class SegmentationReport:
         report_plots.plot_worst(self.worst[:max_n], self._name, is_binary, ncols or 1, figsize)
 
     def _summary(self) -> str:
-        averaged = self._all_counts.averaged(self.averaging)
-        accuracy = mean_of_known(averaged.accuracy(self.averaging.empty))
+        accuracy = self.counts.accuracy()
         n_pixels = self.n_pixels // (self._n_classes if self.counts.is_multilabel else 1)
         parts = [f"pixel accuracy {accuracy:.3f}", f"{self.void_share:.1%} of {n_pixels:,} pixels are void"]
         if self.averaging.per_image:

@@ -75,7 +75,7 @@ def _class_colors(images: list[WorstImage], is_binary: bool) -> dict[int, Color]
     many = [matplotlib.colormaps[name](index)[:3] for name in ("tab20b", "Set3") for index in range(20)]
     palette = itertools.cycle(dict.fromkeys([*map(to_rgb, PALETTE), *many[0:20:2], *many[20:32], *many[1:20:2]]))
     colors = dict(zip(classes[np.argsort(-sizes, kind="stable")].tolist(), palette))
-    return colors | {0: _DARK, 1: to_rgb(PALETTE[1])} if is_binary else colors
+    return colors | {0: _DARK, 1: to_rgb(PALETTE[6])} if is_binary else colors
 
 
 def _painted(mask: np.ndarray, colors: dict[int, Color]) -> np.ndarray:
@@ -94,7 +94,7 @@ def _errors(one: WorstImage, is_binary: bool) -> np.ndarray:
 
 def _caption(one: WorstImage, name_of: Callable[[int], str]) -> str:
     missed = ", ".join(map(name_of, one.missed[:2])) + ", ..." * (len(one.missed) > 2)
-    return f"errors: mean IoU {one.iou:.2f}" + (f"\nwholly missed: {missed}" if missed else "")
+    return f"errors: mean IoU {one.iou:.2f}" + (f"\na whole object missed: {missed}" if missed else "")
 
 
 def plot_worst(
