@@ -3,6 +3,7 @@
 import contextlib
 import io
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -52,7 +53,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         for factor in (1, 10):
             rows = np.arange(factor * len(targs)) % len(targs)
-            repeated = [one[rows].described(image_ids=None) for one in (*sources, targs)]
+            repeated = [one[rows] for one in (*sources, targs)]
+            repeated = [one.with_catalog(replace(one.catalog, image_ids=None)) for one in repeated]
             own = calls(repeated[:-1], repeated[-1], Path(folder) / "found.json")
             times.append({name: seconds(call) for name, call in own.items()})
     print_header("seconds", f"{len(targs)} images", f"{10 * len(targs):,} images")

@@ -1,11 +1,10 @@
 """Test-time augmentation with weighted boxes fusion, and void-aware segmentation metrics, for fastai."""
 
 from .data import DetectionDataLoaders, ResizeShorter
-from .detections import Detections, DetectionSet
-from .evaluation import mean_ap
+from .detections import Detections, DetectionSet, mean_ap
 from .fusion import fuse
 from .learner import MeanAP, WBFCallback, detection_learner, ensemble_preds, ensemble_wbf
-from .plots import plot_pr_curves, show_before_after, show_fusion, show_members
+from .plotting import plot_pr_curves, show_before_after, show_fusion, show_members
 from .segmentation import (
     ClassMaskBlock,
     MacroF1,

@@ -5,13 +5,15 @@ arrays of boxes, scores and labels. docs/fusion.md lists the faults of that pack
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from .detections import checks
+from .detections.checks import Numbers
+from .fusion.jobs import fuse_images
 from .fusion.options import MAX, RESCALED_MAX, Options, as_weights, check_options
-from .fusion.pipeline import InvalidBox, check_size, end_to_end, run_on_image
+from .fusion.pipeline import InvalidBox
 
 __all__ = [
     "nms",
@@ -22,7 +24,7 @@ __all__ = [
     "weighted_boxes_fusion_3d",
 ]
 
-PerModel = Sequence[Any]
+PerModel = Sequence[Numbers]
 Weights = Sequence[float] | None
 Fused = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -30,16 +32,16 @@ _LEAST_WEIGHT = 1e-100
 """ensemble-boxes keeps the boxes of a model of weight 0, and counts them as votes."""
 
 
-def _options(n_models: int, method: str, weights: Weights, **settings: Any) -> Options:
+def _options(n_models: int, method: str, weights: Weights, **settings: float | str) -> Options:
     if not n_models:
         raise ValueError("the lists are empty; pass the boxes of at least one model")
     if weights is not None:
         weights = [weight or _LEAST_WEIGHT for weight in as_weights(weights, n_models)]
-    return check_options(n_models, method, weights, **settings)
+    return check_options(n_models, method, weights, **settings)  # type: ignore[arg-type]
 
 
-def _read_model(model: int, boxes: Any, scores: Any, labels: Any, width: int) -> Fused:
-    if not type(boxes) is type(scores) is type(labels) is np.ndarray:
+def _read_model(model: int, boxes: Numbers, scores: Numbers, labels: Numbers, width: int) -> Fused:
+    if not (type(boxes) is np.ndarray and type(scores) is np.ndarray and type(labels) is np.ndarray):
         named = zip((boxes, scores, labels), ("boxes", "scores", "labels"))
         boxes, scores, labels = (checks.as_array(values, f"{name} of model {model}") for values, name in named)
     if not boxes.size:
@@ -69,51 +71,75 @@ def _run(boxes_list: PerModel, scores_list: PerModel, labels_list: PerModel, opt
             f"{len(labels_list)}; give the three lists one entry per model"
         )
     models = [_read_model(model, *own, width) for model, own in enumerate(zip(boxes_list, scores_list, labels_list))]
-    counts = [len(boxes) for boxes, _, _ in models]
-    check_size(sum(counts))
+    inputs, offsets = list(zip(*models)), np.zeros((len(models), 2), np.int64)
+    offsets[:, 1] = [len(boxes) for boxes in inputs[0]]
     try:
-        return run_on_image(end_to_end(models), counts, options._replace(is_lenient=True), np.float64)[:3]
+        return fuse_images(inputs, offsets, Options(*options[:-1], is_lenient=True), dtype=np.float64)[:3]
     except InvalidBox as error:
-        _refuse(error.args[0], *models[error.args[0]])
+        _refuse(error.source, *models[error.source])
 
 
-def _paper(lists: tuple[PerModel, PerModel, PerModel], width: int, weights: Weights, **settings: Any) -> Fused:
-    options = _options(len(lists[0]), "wbf_paper", weights, **settings)
-    if width == 6 and options.own["conf_type"] == MAX:  # In 3D alone, ensemble-boxes rescales this by the votes.
-        options = options._replace(own={**options.own, "conf_type": RESCALED_MAX})
+def _paper(
+    lists: tuple[PerModel, PerModel, PerModel],
+    width: int,
+    weights: Weights,
+    iou_thr: float,
+    skip_box_thr: float,
+    conf_type: str,
+    allows_overflow: bool,
+) -> Fused:
+    confidence: dict[str, float | str] = {"conf_type": conf_type, "allows_overflow": allows_overflow}
+    options = _options(len(lists[0]), "wbf_paper", weights, iou_thr=iou_thr, skip_box_thr=skip_box_thr, **confidence)
+    if width == 6 and options.settings["conf_type"] == MAX:  # In 3D alone, ensemble-boxes rescales this by the votes.
+        options = options._replace(settings={**options.settings, "conf_type": RESCALED_MAX})
     boxes, scores, labels = _run(*lists, options, width)
     return boxes, scores, labels.astype(np.float64)
 
 
-def _weighted_fusion_of(width: int, name: str, corners: str) -> Any:
-    def fusion(
-        boxes_list: PerModel,
-        scores_list: PerModel,
-        labels_list: PerModel,
-        weights: Weights = None,
-        iou_thr: float = 0.55,
-        skip_box_thr: float = 0.0,
-        conf_type: str = "avg",
-        allows_overflow: bool = False,
-    ) -> Fused:
-        lists, confidence = (
-            (boxes_list, scores_list, labels_list),
-            {"conf_type": conf_type, "allows_overflow": allows_overflow},
-        )
-        return _paper(lists, width, weights, iou_thr=iou_thr, skip_box_thr=skip_box_thr, **confidence)
-
-    fusion.__name__ = fusion.__qualname__ = name
-    fusion.__doc__ = f"""Weighted boxes fusion as in the paper, of boxes `{corners}` in any unit, sorted by score.
+def weighted_boxes_fusion(
+    boxes_list: PerModel,
+    scores_list: PerModel,
+    labels_list: PerModel,
+    weights: Weights = None,
+    iou_thr: float = 0.55,
+    skip_box_thr: float = 0.0,
+    conf_type: str = "avg",
+    allows_overflow: bool = False,
+) -> Fused:
+    """Weighted boxes fusion as in the paper, of boxes `x1, y1, x2, y2` in any unit, sorted by score.
 
     `conf_type` is `'avg'`, `'max'`, `'box_and_model_avg'` or `'absent_model_aware_avg'`. With `allows_overflow`,
     more boxes than models in a cluster can take its score past 1.
     """
-    return fusion
+    return _paper((boxes_list, scores_list, labels_list), 4, weights, iou_thr, skip_box_thr, conf_type, allows_overflow)
 
 
-weighted_boxes_fusion = _weighted_fusion_of(4, "weighted_boxes_fusion", "x1, y1, x2, y2")
-weighted_boxes_fusion_1d = _weighted_fusion_of(2, "weighted_boxes_fusion_1d", "x1, x2")
-weighted_boxes_fusion_3d = _weighted_fusion_of(6, "weighted_boxes_fusion_3d", "x1, y1, z1, x2, y2, z2")
+def weighted_boxes_fusion_1d(
+    boxes_list: PerModel,
+    scores_list: PerModel,
+    labels_list: PerModel,
+    weights: Weights = None,
+    iou_thr: float = 0.55,
+    skip_box_thr: float = 0.0,
+    conf_type: str = "avg",
+    allows_overflow: bool = False,
+) -> Fused:
+    """`weighted_boxes_fusion` of spans `x1, x2`."""
+    return _paper((boxes_list, scores_list, labels_list), 2, weights, iou_thr, skip_box_thr, conf_type, allows_overflow)
+
+
+def weighted_boxes_fusion_3d(
+    boxes_list: PerModel,
+    scores_list: PerModel,
+    labels_list: PerModel,
+    weights: Weights = None,
+    iou_thr: float = 0.55,
+    skip_box_thr: float = 0.0,
+    conf_type: str = "avg",
+    allows_overflow: bool = False,
+) -> Fused:
+    """`weighted_boxes_fusion` of boxes `x1, y1, z1, x2, y2, z2`."""
+    return _paper((boxes_list, scores_list, labels_list), 6, weights, iou_thr, skip_box_thr, conf_type, allows_overflow)
 
 
 def non_maximum_weighted(
@@ -130,9 +156,11 @@ def non_maximum_weighted(
     return boxes, scores, labels.astype(np.float64)
 
 
-def _suppress(lists: tuple[PerModel, PerModel, PerModel], method: str, weights: Weights, **settings: Any) -> Fused:
+def _suppress(
+    lists: tuple[PerModel, PerModel, PerModel], method: str, weights: Weights, **settings: float | str
+) -> Fused:
     options = _options(len(lists[0]), method, weights, **settings)
-    if weights is not None:  # These two share the weights out among the models.
+    if weights is not None:  # These two divide the weights among the models.
         options = options._replace(weights=options.weights / options.weights.sum())
     boxes, scores, labels = _run(*lists, options)
     by_label = labels.argsort(kind="stable")

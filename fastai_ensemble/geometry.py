@@ -1,4 +1,4 @@
-"""Maps between pixel frames, as 3×3 matrices on `(x, y, 1)`, and the cutting of a frame into windows."""
+"""Maps between pixel coordinates, as 3×3 matrices on `(x, y, 1)`, and the cutting of an image into windows."""
 
 import math
 
@@ -16,7 +16,7 @@ def affine(zoom: tuple[float, float] = (1, 1), shift: tuple[float, float] = (0, 
 
 
 def stretch(old: Size, new: Size) -> np.ndarray:
-    """The map from a frame of size `old` to the same picture resized to `new`."""
+    """The map from an image of size `old` to the same one resized to `new`."""
     return affine((new[0] / old[0], new[1] / old[1]))
 
 
@@ -40,7 +40,7 @@ def count_windows(size: Size, window: Size, overlap: float) -> int:
 
 
 def windows(size: Size, window: Size, overlap: float) -> list[Window]:
-    """The fewest evenly spread windows that cover `size` and share at least `overlap` of their side."""
+    """The fewest evenly spread windows that cover `size` and overlap by at least that share of their side."""
     width, height = min(window[0], size[0]), min(window[1], size[1])
     lefts, tops = (
         np.linspace(0, length - span, _count_spans(length, span, overlap)).round().astype(int).tolist()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import overload
 
 import numpy as np
 from torch import Tensor
@@ -18,7 +18,7 @@ MAX_SCALE = 10
 _FLIPS_OF_AXES = {"": [""], "h": ["", "h"], "v": ["", "v"], "hv": ["", "h", "v", "hv"], "vh": ["", "h", "v", "hv"]}
 
 
-def _check_type(name: str, value: Any, kind: type, wanted: str) -> None:
+def _check_type(name: str, value: object, kind: type, wanted: str) -> None:
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
         raise TypeError(f"`{name}` holds {value!r}; pass {wanted}")
 
@@ -118,7 +118,11 @@ class Views(Sequence[SingleView]):
     def __len__(self) -> int:
         return len(self._views)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> SingleView: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[SingleView]: ...
+    def __getitem__(self, index: int | slice) -> SingleView | list[SingleView]:
         return self._views[index]
 
     def __repr__(self) -> str:

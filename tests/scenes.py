@@ -87,7 +87,7 @@ def read_rectangles(image, threshold=0.5):
 
 
 class Reader(nn.Module):
-    """Finds the extent of each colour, and remembers what it was shown."""
+    """Finds the extent of each colour, and remembers what it was shown, but for the runner's blank probes."""
 
     def __init__(self, threshold=0.5, accepts=lambda height, width: True):
         super().__init__()
@@ -98,7 +98,7 @@ class Reader(nn.Module):
         if not self.accepts(*images.shape[-2:]):
             raise RuntimeError("the sizes of tensors must match")
         self.norm(images)
-        self.seen += list(images.clone())
+        self.seen += [image.clone() for image in images if image.any()]
         return [read_rectangles(image, self.threshold) for image in images]
 
 

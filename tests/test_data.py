@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from scenes import SCENES, VOCAB, Reader, assert_finds, coco_document, paint, read_rectangles, write_coco, write_scenes
 
 from fastai_ensemble import DetectionDataLoaders, MeanAP, ResizeShorter, detection_learner, mean_ap
-from fastai_ensemble.learner.batches import batch_targets
+from fastai_ensemble.learner.batches import batch_targets, label_table
 
 
 def results_of(dls):
@@ -40,7 +40,7 @@ def test_training_boxes_lie_on_their_objects(tmp_path, tfms):
     assert list(dls.vocab) == VOCAB and len(dls.train_ds) == 6
     for images, boxes, labels in [*dls.train, *dls.train]:
         assert labels.dtype == torch.int64
-        for image, target in zip(torch.Tensor(images), batch_targets(images, boxes, labels, VOCAB)):
+        for image, target in zip(torch.Tensor(images), batch_targets(images, boxes, labels, label_table(VOCAB))):
             painted = read_rectangles(image)
             for box, label in zip(painted["boxes"], painted["labels"]):
                 assert torch.allclose(target["boxes"][target["labels"] == label][0], box, atol=2)
@@ -76,7 +76,7 @@ def test_a_second_annotation_file_is_matched_by_name(tmp_path):
     assert mean_ap(preds, targs).per_class == {"green": 1, "red": 1, "dog": 0}
     assert preds.vocab == [*VOCAB, "dog"] and preds.catalog.category_ids == [None, None, 20, 30, 10]
     assert learn.validate(dl=valid)[1] == pytest.approx(2 / 3)
-    (target, *_) = batch_targets(*valid.one_batch(), VOCAB, list(valid.vocab))
+    (target, *_) = batch_targets(*valid.one_batch(), label_table(VOCAB, list(valid.vocab)))
     assert [VOCAB[label] for label in target["labels"]] == ["red", "green"]
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -73,13 +74,15 @@ def test_a_set_is_a_sequence():
 def coco(tmp_path):
     """`(preds, targs, annotation file)` with crowds, ids of the data set's own, and images without detections."""
     (preds, *_), targs = random_sets()
-    facts = {"vocab": preds.vocab, "image_ids": range(500, 100, -10), "category_ids": [None, 7, 3]}
-    facts["items"] = [tmp_path / f"ü{image}.jpg" for image in range(40)]
-    preds = DetectionSet([one[:0] if image % 9 == 0 else one for image, one in enumerate(preds)], **facts)
+    metadata = {"vocab": preds.vocab, "image_ids": range(500, 100, -10), "category_ids": [None, 7, 3]}
+    metadata["items"] = [tmp_path / f"ü{image}.jpg" for image in range(40)]
+    preds = DetectionSet([one[:0] if image % 9 == 0 else one for image, one in enumerate(preds)], **metadata)
     extras = {"crowd": np.arange(6) == 0, "area": [50, 500, 5e3, 5e4, 50, 500]}
-    targs = DetectionSet([Detections(one.boxes, None, one.labels, one.size, **extras) for one in targs], **facts)
+    targs = DetectionSet([Detections(one.boxes, None, one.labels, one.size, **extras) for one in targs], **metadata)
     columns = zip(
-        targs.image_of_each_box(), targs.columns.xywh().tolist(), *(one.tolist() for one in targs.columns[2:])
+        targs.image_of_each_box(),
+        targs.columns.xywh().tolist(),
+        *(one.tolist() for one in (targs.columns.labels, *targs.columns.fields.values())),
     )
     annotations = [
         {
@@ -92,7 +95,11 @@ def coco(tmp_path):
         }
         for n, (image, box, label, crowd, area) in enumerate(columns)
     ]
-    document = {"images": [{"id": one} for one in facts["image_ids"]], "categories": [{"id": 7}, {"id": 3}], "info": {}}
+    document = {
+        "images": [{"id": one} for one in metadata["image_ids"]],
+        "categories": [{"id": 7}, {"id": 3}],
+        "info": {},
+    }
     (tmp_path / "truth.json").write_text(json.dumps(document | {"annotations": annotations}))
     return preds, targs, tmp_path / "truth.json"
 
@@ -167,7 +174,8 @@ def test_another_frameworks_file_is_fused_and_scored(coco, tmp_path):
     bare = DetectionSet.load(tmp_path / "other.json")
     assert len(bare) == 35 and set(bare.columns.labels) == {3, 7}
     for labels in ([3], [1]):  # Ids beyond the vocab, and ids that would pass for labels.
-        unnamed = DetectionSet([Detections([BOX], [1], labels)] * 40).described(has_raw_ids=True)
+        unnamed = DetectionSet([Detections([BOX], [1], labels)] * 40)
+        unnamed = unnamed.with_catalog(replace(unnamed.catalog, has_raw_ids=True))
         with pytest.raises(ValueError, match="like=targs"):
             mean_ap(unnamed, targs)
 

@@ -14,7 +14,7 @@ from oracles import iou, paper_wbf
 from torchvision.ops import batched_nms
 
 from fastai_ensemble import Detections, DetectionSet, fuse
-from fastai_ensemble.fusion import METHODS, api, pipeline
+from fastai_ensemble.fusion import METHODS, jobs
 
 BOX, FAR = [10, 10, 50, 50], [200, 200, 240, 240]
 NOTHING = Detections([], [], [])
@@ -123,8 +123,8 @@ def test_order_makes_no_difference_even_with_ties(method, seed):
 
 @every_method
 def test_a_set_is_fused_image_by_image(method, monkeypatch):
-    monkeypatch.setattr(api, "_BOXES_PER_JOB", 100)
-    monkeypatch.setattr(api, "_JOBS_PER_WAVE", 3)
+    monkeypatch.setattr(jobs, "_BOXES_PER_JOB", 100)
+    monkeypatch.setattr(jobs, "_JOBS_PER_WAVE", 3)
     sources, _ = random_sets(n_images=300)
     sources[1] = DetectionSet([own[:0] if image % 7 == 0 else own for image, own in enumerate(sources[1])])
     fused, expected = fuse(sources, method, max_boxes=6), [fuse(image, method)[:6] for image in zip(*sources)]
@@ -235,7 +235,7 @@ def test_bad_input_names_the_source_and_the_image(call, error, message):
 
 
 def test_too_many_boxes_are_refused():
-    many = one()[np.zeros(pipeline.MAX_BOXES // 100 + 1, int)]
+    many = one()[np.zeros(jobs.MAX_BOXES // 100 + 1, int)]
     with pytest.raises(ValueError, match="2,000,100 boxes, and the limit is 2,000,000"):
         fuse([many] * 100)
     with pytest.raises(ValueError, match="image 1 has 2,000,100 boxes"):

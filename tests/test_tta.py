@@ -215,7 +215,7 @@ def test_tiling_holds_few_tiles_at_a_time(tmp_path):
     gc.collect()
     before = sum(type(one) is TensorImage for one in gc.get_objects())
     preds, _ = learn.tta_wbf(items=Image.new("RGB", (1500, 1500)), views=[SingleView(tile=100, overlap=0)])
-    assert learn.model.calls == 113 and learn.model.most - before < 12 and len(preds[0]) == 0
+    assert learn.model.calls == 1 + 113 and learn.model.most - before < 12 and len(preds[0]) == 0
 
 
 def test_absurd_settings_are_refused_at_once(learn):

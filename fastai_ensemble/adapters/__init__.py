@@ -1,14 +1,17 @@
-"""One way to call every kind of detector. This package knows models, and nothing of fastai."""
+"""One way to call every kind of model. This package knows models, and nothing of fastai."""
 
 from collections.abc import Sequence
 
 from torch import nn
 
-from .base import Decode, Detector, Stats
+from .base import Decode, Detector
+from .spec import Adapter, InputSpec, InvalidOutput, Stats
 from .torchvision import TorchvisionDetector
 from .transformers import TransformersDetector
 
-__all__ = ["Decode", "Detector", "Stats", "adapt"]
+__all__ = ["Adapter", "Decode", "Detector", "InputSpec", "InvalidOutput", "Stats", "adapt"]
+
+FAMILIES: list[type[Detector]] = [TorchvisionDetector, TransformersDetector]
 
 
 def adapt(
@@ -16,7 +19,7 @@ def adapt(
 ) -> Detector:
     """The adapter for `model`, or for the known detector that it wraps."""
     for module in model.modules():
-        for adapter in (TorchvisionDetector, TransformersDetector):
-            if adapter.recognises(module):
-                return adapter(model, module, vocab, decode, classes)
+        for family in FAMILIES:
+            if family.recognises(module):
+                return family(model, module, vocab, decode, classes)
     return Detector(model, model, vocab, decode, classes)

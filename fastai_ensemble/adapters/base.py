@@ -1,74 +1,46 @@
-"""The adapter for any model whose output is boxes in the batch's pixels, and the base of the others."""
+"""The adapter for any detector whose output is boxes in the batch's pixels, and the base of the others."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..detections import Detections, DetectionSet, checks
-from ..detections.catalog import Catalog
-from ..detections.sets import offsets_of
-from ..detections.single import Columns
+from ..detections import Detections, checks
+from ..detections.columns import BoxColumns, offsets_of
 from ..detections.vocab import first_class
-from ..geometry import Size
 from .classes import labels_by_name
+from .outputs import BatchBoxes, describe, read_plain
+from .spec import InputSpec, InvalidOutput
 
-Decode = Callable[[Any, Tensor], Sequence[Detections]]
+Decode = Callable[..., Sequence[Detections]]
 """`decode(output, images)` gives one `Detections` per image, in the batch's pixels."""
-Stats = tuple[Sequence[float], Sequence[float]]
-"""The mean and standard deviation of each channel."""
 Target = dict[str, Tensor]
-"""One image's `boxes`, in the batch's pixels, and `labels`."""
-Found = tuple[Any, Any, Any, Any]
-"""The boxes, scores and classes of a whole batch end to end, and the number of them in each image."""
+"""One image's `[N, 4]` `boxes`, in the batch's pixels, and their `[N]` `labels`."""
 
-UNNORMALISED: Stats = ((0.0,), (1.0,))
 _HOW_TO_DECODE = (
     "It must be a list of {'boxes', 'scores', 'labels'} per image or a [B, N, 6] tensor of x1, y1, x2, y2, score, "
     "label; for anything else pass `decode=`, a function from `(output, images)` to a list of `Detections`"
 )
 
 
-def _describe(output: Any) -> str:
-    if isinstance(output, Tensor):
-        return f"a tensor of shape {list(output.shape)}"
-    if isinstance(output, Mapping):
-        return f"a dict with the keys {list(output)}"
-    if isinstance(output, list | tuple) and output:
-        return f"a {type(output).__name__} of {len(output)}, first {_describe(output[0])}"
-    return f"a {type(output).__name__}"
+class ImageBoxes(NamedTuple):
+    """What a detector found in one input, in its pixels, with labels that index the vocab."""
+
+    columns: BoxColumns
+    known_labels: list[int] | None
+    """The labels that it could have given, if not all."""
 
 
-def _to_float(output: Any) -> Any:
-    if isinstance(output, Tensor):
-        return output.float()
+def _to_float(output: object) -> object:
     if isinstance(output, Mapping):
         return {key: _to_float(value) for key, value in output.items()}
-    return type(output)(map(_to_float, output))
-
-
-def keep_rows(rows: Tensor, kept: Tensor) -> Found:
-    """The `kept` of `[B, N, 6]` rows."""
-    rows, kept = rows.cpu(), kept.cpu()
-    picked = rows[kept]
-    return picked[:, :4], picked[:, 4], picked[:, 5], kept.sum(1).tolist()
-
-
-def _join_records(records: Sequence[Mapping[str, Any]]) -> Found:
-    """Joined on the device, so that a batch takes three copies to the host and not three per image."""
-    filled = [record for record in records if len(record["boxes"])]
-    for image, record in enumerate(records):
-        lengths = {key: len(record[key]) for key in ("boxes", "scores", "labels")}
-        if len(set(lengths.values())) > 1:
-            raise ValueError(f"image {image} of the batch has lengths {lengths}; give every box a score and a label")
-    boxes, scores, labels = (
-        torch.cat([torch.as_tensor(record[key]).as_subclass(Tensor) for record in filled] or [torch.empty(0)])
-        for key in ("boxes", "scores", "labels")
-    )
-    return boxes, scores, labels, [len(record["boxes"]) for record in records]
+    if isinstance(output, list | tuple):
+        return type(output)(map(_to_float, output))
+    return output.float() if isinstance(output, Tensor) else output
 
 
 class Detector:
@@ -77,13 +49,10 @@ class Detector:
     `core` is the known detector inside `model`, or `model` itself. `classes` names the model's outputs.
     """
 
-    fixed_size: Size | None = None
-    """The only size that the model sees, if it has one."""
-
     def __init__(
         self,
         model: nn.Module,
-        core: Any,
+        core: nn.Module,
         vocab: list[str] | None,
         decode: Decode | None = None,
         classes: Sequence[str] | None = None,
@@ -93,8 +62,6 @@ class Detector:
         self.model, self.core, self.vocab, self.custom_decode = model, core, vocab, decode
         self.is_wrapped = core is not getattr(model, "_orig_mod", model)
         """Whether the user's own module, and not just torch.compile's, stands around the known detector."""
-        self.stats = self.expected_stats()
-        """What the model's input is to be normalised by. `None` leaves it as the loader made it."""
         self.label_of_class: np.ndarray | None = None
         """The label of each class of the model, or -1. `None` where its classes are labels already."""
         if vocab is not None and classes is not None:
@@ -102,9 +69,15 @@ class Detector:
         elif vocab is not None and decode is None and not self.is_wrapped:  # A wrapper numbers classes its own way.
             self.label_of_class = self.match_head(vocab)
 
-    def expected_stats(self) -> Stats | None:
-        """The normalisation that the model's family is trained with, where that is known."""
-        return None
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        """Whether `module` is of this adapter's family."""
+        return False
+
+    @property
+    def input(self) -> InputSpec:
+        """The size, stride and normalisation that the model takes, as far as its family tells."""
+        return InputSpec()
 
     def box_heads(self) -> list[nn.Module]:
         """The last learned layers before the model works out its boxes."""
@@ -114,19 +87,15 @@ class Detector:
         """`label_of_class`, from what the model says of itself."""
         return None
 
-    def known_labels(self) -> list[int] | None:
-        """The labels that the model can predict, if it lacks some of the vocab's."""
-        if self.label_of_class is None or self.vocab is None:
+    def known_labels(self, label_of_class: np.ndarray | None) -> list[int] | None:
+        """The labels that a model with these classes can predict, if it lacks some of the vocab's."""
+        if label_of_class is None or self.vocab is None:
             return None
-        known = sorted(set(self.label_of_class.tolist()) - {-1})
+        known = sorted(set(label_of_class.tolist()) - {-1})
         return known if len(known) < len(self.vocab) - first_class(self.vocab) else None
 
-    def zoom(self, size: Size) -> tuple[float, float]:
-        """How much the model itself would magnify an image of `size`, along x and y."""
-        return 1, 1
-
-    def forward(self, images: Tensor) -> Any:
-        """The model's output for `images` at exactly their size."""
+    def forward(self, images: Tensor) -> object:
+        """The model's output for `[B, C, H, W]` images, at exactly their size."""
         # Under autocast the boxes would take their head's type, and bf16 rounds a coordinate to every fourth pixel.
         heads = self.box_heads() if torch.is_autocast_enabled(images.device.type) else []
         with ExitStack() as hooks:
@@ -134,70 +103,70 @@ class Detector:
                 hooks.enter_context(head.register_forward_hook(lambda _, __, output: _to_float(output)))
             return self.model(images)
 
-    def read(self, output: Any, images: Tensor) -> Found | None:
+    def read(self, output: object, images: Tensor) -> BatchBoxes | None:
         """What `output` holds, or `None` if it is not understood."""
-        if isinstance(output, Tensor) and output.ndim == 3 and output.shape[2] == 6:
-            rows = output.as_subclass(Tensor)
-            # Images have different numbers of boxes, and the rest is filled with zeros or -1.
-            return keep_rows(rows, ~((rows[..., 4] == 0) | (rows[..., 5] == -1)))
-        if isinstance(output, list | tuple | DetectionSet):
-            records = [one.to_torchvision() if isinstance(one, Detections) else one for one in output]
-            if all(isinstance(one, Mapping) and {"boxes", "scores", "labels"} <= one.keys() for one in records):
-                return _join_records(records)
-        return None
+        return read_plain(output)
 
-    def decode(self, output: Any, images: Tensor) -> DetectionSet:
-        """`output` as detections in the pixels of `images`, less the background and the classes not in the vocab."""
+    def split(self, output: object, images: Tensor) -> list[ImageBoxes | InvalidOutput]:
+        """Each image's boxes, less the background and the classes that are not in the vocab."""
         if self.custom_decode is None:
             what, found = "the model's output", self.read(output, images)
         else:
             what, output = "the result of `decode`", self.custom_decode(output, images)
-            found = Detector.read(self, output, images)
+            found = read_plain(output)
         if found is None:
-            raise ValueError(f"{what} is not understood: it is {_describe(output)}. {_HOW_TO_DECODE}")
-        boxes, scores, classes, counts = found
-        if len(counts) != len(images):
-            raise ValueError(f"{what} has {len(counts)} entries for {len(images)} images. {_HOW_TO_DECODE}")
+            raise ValueError(f"{what} is not understood: it is {describe(output)}. {_HOW_TO_DECODE}")
+        if len(found.counts) != len(images):
+            raise ValueError(f"{what} has {len(found.counts)} entries for {len(images)} images. {_HOW_TO_DECODE}")
+        label_of_class = self.label_of_class if found.label_of_class is None else found.label_of_class
         try:
-            boxes = checks.as_boxes(boxes)
-            labels = self._to_labels(checks.as_labels(classes, len(boxes)))
-            columns = Columns(boxes, checks.as_scores(scores, len(boxes)), labels)
+            columns, is_finite = self._checked(found, label_of_class)
         except ValueError as error:
             raise ValueError(f"{what} is not valid: {error}. {_HOW_TO_DECODE}") from None
-        kept = labels >= first_class(self.vocab)
-        offsets = offsets_of(kept)[offsets_of(counts)]
-        sizes: Any = [(images.shape[-1], images.shape[-2])] * len(images)
-        return DetectionSet.wrap(columns.take(kept), offsets, Catalog(sizes, vocab=self.vocab))
+        kept, known = columns.labels >= first_class(self.vocab), self.known_labels(label_of_class)
+        starts, columns = offsets_of(found.counts), columns.take(kept)
+        spans, n_spoiled = pairwise(offsets_of(kept)[starts].tolist()), np.diff(offsets_of(~is_finite)[starts])
+        fault = f"{what} holds NaN or infinity, as from weights that diverged, or from an overflow in 16 bits"
+        return [
+            InvalidOutput(fault) if n else ImageBoxes(columns.take(slice(*span)), known)
+            for span, n in zip(spans, n_spoiled)
+        ]
 
-    def _to_labels(self, classes: np.ndarray) -> np.ndarray:
-        if self.label_of_class is None:
-            checks.check_labels_fit(classes, self.vocab)
-            return classes
-        if len(classes) and classes.max() >= len(self.label_of_class):
-            raise ValueError(f"it holds class {classes.max()}, but `classes` has {len(self.label_of_class)} names")
-        return self.label_of_class[classes]
+    def _checked(self, found: BatchBoxes, label_of_class: np.ndarray | None) -> tuple[BoxColumns, np.ndarray]:
+        """The boxes with labels for classes, and whether each was finite. Those that were not are zeros."""
+        boxes, scores, classes = (checks.as_array(values, name) for values, name in zip(found[:3], found._fields))
+        is_finite = np.ones(len(boxes), bool)
+        if not all(np.isfinite(values).all() for values in (boxes, scores, classes)):
+            is_finite = np.isfinite(np.column_stack([boxes, scores, classes])).all(1)
+            boxes, scores, classes = (np.where(is_finite, values.T, 0).T for values in (boxes, scores, classes))
+        boxes, labels = checks.as_boxes(boxes), checks.as_labels(classes, len(boxes))
+        if label_of_class is None:
+            checks.check_labels_fit(labels, self.vocab)
+        elif len(labels) and labels.max() >= len(label_of_class):
+            raise ValueError(f"it holds class {labels.max()}, but `classes` has {len(label_of_class)} names")
+        else:
+            labels = label_of_class[labels]
+        return BoxColumns(boxes, checks.as_scores(scores, len(boxes)), labels, found.fields), is_finite
 
-    def to_classes(self, targets: list[Target]) -> list[Target]:
-        """`targets` with the model's classes for labels, less the boxes of classes that it lacks."""
+    def class_of_label(self) -> np.ndarray | None:
+        """The model's class for each label of the vocab, or -1. `None` where its classes are labels already."""
         if self.label_of_class is None or self.vocab is None:
-            return targets
-        class_of_label = torch.full((len(self.vocab) + 1,), -1)  # The spare entry takes the writes to -1.
-        class_of_label[self.label_of_class] = torch.arange(len(self.label_of_class))
-        class_of_label = class_of_label.to(targets[0]["labels"].device)
-        classes = [class_of_label[target["labels"]] for target in targets]
-        return [{"boxes": one["boxes"][new >= 0], "labels": new[new >= 0]} for one, new in zip(targets, classes)]
+            return None
+        classes = np.full(len(self.vocab) + 1, -1)  # The spare entry takes the writes to -1.
+        classes[self.label_of_class] = np.arange(len(self.label_of_class))
+        return classes[:-1]
 
     @property
     def has_loss(self) -> bool:
         """Whether `loss_inputs` and `loss` work."""
         return False
 
-    def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[Any, ...]:
-        """The positional arguments for which the model returns its loss."""
+    def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
+        """The positional arguments for which the model returns its loss. The targets hold the model's classes."""
         raise NotImplementedError
 
-    def loss(self, output: Any) -> Tensor:
-        """The loss in the model's output for `loss_inputs`."""
+    def loss(self, output: Mapping[str, Tensor]) -> Tensor:
+        """The scalar loss in the model's output for `loss_inputs`."""
         raise NotImplementedError
 
     @contextmanager

@@ -1,7 +1,7 @@
-"""The adapter for torchvision's Faster R-CNN, RetinaNet, FCOS and SSD."""
+"""The adapter for torchvision's Faster R-CNN, RetinaNet, FCOS and SSD, and all that leans on their internals."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,25 +12,26 @@ from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.ssd import SSD
 
-from ..geometry import Size
 from ..modes import modes_restored
-from .base import UNNORMALISED, Detector, Stats, Target
+from .base import Detector, Target
 from .classes import labels_by_position
+from .spec import UNNORMALISED, InputSpec
 
 
 class TorchvisionDetector(Detector):
     """These models normalise and resize inside, and give a loss only in train mode."""
+
+    core: Any
 
     @staticmethod
     def recognises(module: nn.Module) -> bool:
         return isinstance(module, GeneralizedRCNN | RetinaNet | FCOS | SSD)
 
     @property
-    def fixed_size(self) -> Size | None:  # type: ignore[override]
-        return self.core.transform.fixed_size
-
-    def expected_stats(self) -> Stats | None:
-        return UNNORMALISED
+    def input(self) -> InputSpec:
+        transform, stride = self.core.transform, None if self.is_wrapped else 1
+        resize = transform.min_size[-1], transform.max_size
+        return InputSpec(UNNORMALISED, stride, min_side=1, fixed_size=transform.fixed_size, resize=resize)
 
     def box_heads(self) -> list[nn.Module]:
         core = self.core
@@ -45,13 +46,7 @@ class TorchvisionDetector(Detector):
             n_outputs = head.num_columns if isinstance(core, SSD) else head.num_classes
         return labels_by_position(n_outputs, vocab, needs_background=isinstance(core, GeneralizedRCNN | SSD))
 
-    def zoom(self, size: Size) -> tuple[float, float]:
-        if self.fixed_size is not None:
-            return self.fixed_size[0] / size[0], self.fixed_size[1] / size[1]
-        zoom = min(self.core.transform.min_size[-1] / min(size), self.core.transform.max_size / max(size))
-        return zoom, zoom
-
-    def forward(self, images: Tensor) -> Any:
+    def forward(self, images: Tensor) -> object:
         # Left alone, the model would resize every scale back to its own.
         transform = self.core.transform
         limits = transform.min_size, transform.max_size
@@ -66,10 +61,10 @@ class TorchvisionDetector(Detector):
         arguments = inspect.signature(self.model.forward).parameters.values()
         return len(arguments) > 1 or any(one.kind is one.VAR_POSITIONAL for one in arguments)
 
-    def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[Any, ...]:
-        return images, self.to_classes(targets)
+    def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
+        return images, targets
 
-    def loss(self, output: Any) -> Tensor:
+    def loss(self, output: Mapping[str, Tensor]) -> Tensor:
         return torch.stack([part.float() for part in output.values()]).sum()
 
     @contextmanager

@@ -1,28 +1,29 @@
-"""What a data set says of its images, in the terms of a learner whose vocab may differ from the data set's own."""
+"""What a data set says of its images' boxes, in the terms of a learner whose vocab may differ from its own."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from fastai.data.core import Datasets
 from fastai.vision.core import PointScaler
 
 from ..detections import Detections, checks
 from ..detections.vocab import first_class, joint_vocab, match_names
+from ..formats.json_files import Id
 from ..geometry import Size
+from .internals import column_steps
 from .transforms import Annotations, GetBoxes
 
 
-def vocab_in(data: Any) -> list[str] | None:
+def vocab_in(data: object) -> list[str] | None:
     """The names of the labels of a data set or of loaders, if they have any."""
     vocab = getattr(data, "vocab", None)
     return None if vocab is None else [str(name) for name in vocab]
 
 
-def annotations_in(dataset: Any) -> Annotations | None:
+def annotations_in(dataset: object) -> Annotations | None:
     """The annotations behind a data set of `DetectionDataLoaders`."""
-    columns = dataset.tls if isinstance(dataset, Datasets) else []
-    return next((step.annotations for column in columns for step in column.tfms.fs if isinstance(step, GetBoxes)), None)
+    return next(
+        (step.annotations for steps in column_steps(dataset) for step in steps if isinstance(step, GetBoxes)), None
+    )
 
 
 class Labelling:
@@ -32,7 +33,7 @@ class Labelling:
     """
 
     def __init__(
-        self, dataset: Any, vocab: list[str] | None, relatives: Iterable[Any], scaler: PointScaler | None
+        self, dataset: object, vocab: list[str] | None, relatives: Iterable[object], scaler: PointScaler | None
     ) -> None:
         self.scaler, self.own_vocab = scaler, vocab_in(dataset) or vocab
         self.vocab = self.own_vocab if vocab is None else joint_vocab(vocab, [self.own_vocab or []])
@@ -47,13 +48,13 @@ class Labelling:
         columns = truth.columns.take(truth.columns.labels >= first_class(self.own_vocab))
         return Detections.wrap(columns._replace(labels=self.new_label[columns.labels]), truth.size)
 
-    def annotated(self, item: Any) -> Detections | None:
+    def annotated(self, item: object) -> Detections | None:
         """The truth for `item` from the annotation file, crowds included, if the data set has one."""
         if self.annotations is None:
             return None
         return self._relabelled(self.annotations.truth[self.annotations.position(item)])
 
-    def from_target(self, target: list[Any], size: Size) -> Detections | None:
+    def from_target(self, target: Sequence, size: Size) -> Detections | None:
         """The truth in the part of a sample that follows its image."""
         if len(target) == 1 and isinstance(target[0], Mapping):
             return self._relabelled(Detections.from_torchvision(target[0], size))
@@ -66,15 +67,15 @@ class Labelling:
             boxes = (boxes + 1) / 2 * np.array(size * 2)
         return self._relabelled(Detections(boxes, None, target[1], size))
 
-    def image_ids(self, items: Sequence[Any]) -> list[Any] | None:
+    def image_ids(self, items: Sequence[object]) -> list[Id] | None:
         for annotations in self._all_annotations:
             ids = annotations.truth.catalog.image_ids
             if ids is not None and all(item in annotations for item in items):
                 return [ids[annotations.position(item)] for item in items]
         return None
 
-    def category_ids(self) -> list[Any] | None:
-        ids: list[Any] = [None] * len(self.vocab or ())
+    def category_ids(self) -> list[Id | None] | None:
+        ids: list[Id | None] = [None] * len(self.vocab or ())
         for catalog in (annotations.truth.catalog for annotations in self._all_annotations):
             taken = set(ids)
             for label, own in zip(match_names(catalog.vocab or [], self.vocab or []), catalog.category_ids or ()):

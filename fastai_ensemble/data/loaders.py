@@ -1,23 +1,31 @@
 """`DataLoaders` for detection, from annotation files."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from fastai.data.block import DataBlock, TransformBlock
 from fastai.data.core import DataLoaders
 from fastai.data.transforms import IntToFloatTensor, RandomSplitter
 from fastai.vision.data import BBoxBlock, BBoxLblBlock
 from fastcore.meta import delegates
-from fasttransform import Pipeline
+from fasttransform import Transform
 
 from ..detections import BACKGROUND, DetectionSet
-from .coco import read_coco
+from ..formats.coco import read_coco
+from ..formats.voc import read_voc
+from .annotations import as_truth
+from .internals import replace_steps
 from .transforms import Annotations, GetBoxes, GetNames, ResizeShorter, load_upright, pad_samples
-from .voc import read_voc
 
 PathLike = str | os.PathLike[str]
+Transforms: TypeAlias = Transform | Sequence[Transform] | None
+
+
+def _without_annotations(step: Transform) -> Transform:
+    return type(step)(Annotations(step.annotations.truth[:0])) if isinstance(step, GetBoxes) else step
 
 
 class DetectionDataLoaders(DataLoaders):
@@ -30,13 +38,13 @@ class DetectionDataLoaders(DataLoaders):
         truth: DetectionSet,
         valid_pct: float = 0.2,
         seed: int | None = None,
-        splitter: Callable[..., Any] | None = None,
-        item_tfms: Any = None,
-        batch_tfms: Any = None,
+        splitter: Callable[[list[Path]], Iterable[Iterable[int]]] | None = None,
+        item_tfms: Transforms = None,
+        batch_tfms: Transforms = None,
         bs: int = 8,
         **kwargs: Any,
     ) -> Self:
-        """Create from true boxes whose `items` are image files, in the pixels of the upright pictures.
+        """Create from true boxes whose `items` are image files, in the pixels of the upright images.
 
         Args:
             truth: The boxes, with `items` and a `vocab`.
@@ -52,9 +60,10 @@ class DetectionDataLoaders(DataLoaders):
             raise ValueError("the data set has no images or no classes; `truth` needs both `items` and a `vocab`")
         if not 0 <= valid_pct <= 1:
             raise ValueError(f"`valid_pct` is {valid_pct}; pass a share from 0 to 1")
-        files = [Path(item) for item in truth.items]
+        files = [Path(str(item)) for item in truth.items]
         names = [name for name in truth.vocab if name != BACKGROUND]
-        annotations = Annotations(truth.with_vocab([BACKGROUND, *names]).described(items=files, known_labels=None))
+        truth = truth.with_vocab([BACKGROUND, *names])
+        annotations = Annotations(truth.with_catalog(replace(truth.catalog, items=[*files], known_labels=None)))
         train, valid = map(list, splitter(files) if splitter else map(sorted, RandomSplitter(valid_pct, seed)(files)))
         block = DataBlock(
             blocks=(TransformBlock(load_upright, batch_tfms=IntToFloatTensor), BBoxBlock, BBoxLblBlock(names)),
@@ -77,7 +86,7 @@ class DetectionDataLoaders(DataLoaders):
         Images without boxes are kept. Crowd boxes are left out of training and known to `mean_ap`.
         See `from_detections` for the other arguments.
         """
-        return cls.from_detections(read_coco(Path(json_file), Path(image_folder)), **kwargs)
+        return cls.from_detections(as_truth(read_coco(Path(json_file), Path(image_folder))), **kwargs)
 
     @classmethod
     @delegates(from_detections.__func__, but=["truth"])
@@ -87,16 +96,11 @@ class DetectionDataLoaders(DataLoaders):
         Files without objects are kept, and `difficult` objects count as any other.
         See `from_detections` for the other arguments.
         """
-        return cls.from_detections(read_voc(Path(xml_folder), Path(image_folder)), **kwargs)
+        return cls.from_detections(as_truth(read_voc(Path(xml_folder), Path(image_folder))), **kwargs)
 
     def new_empty(self) -> Self:
         """The same transforms with no items and no annotations, so that an exported learner holds no data."""
         empty = super().new_empty()
         for loader in empty.loaders:
-            for column in loader.dataset.tls:
-                steps = [
-                    type(step)(Annotations(step.annotations.truth[:0])) if isinstance(step, GetBoxes) else step
-                    for step in column.tfms.fs
-                ]
-                column.tfms = Pipeline(steps, split_idx=column.tfms.split_idx)
+            replace_steps(loader.dataset, _without_annotations)
         return empty

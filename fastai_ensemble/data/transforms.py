@@ -1,7 +1,6 @@
 """The fastai transforms of `DetectionDataLoaders`. Exported learners refer to them by these names."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,9 @@ from fasttransform import DisplayedTransform, Transform
 from PIL import Image
 
 from ..detections import Detections, DetectionSet
-from ..images import open_upright, upright_rgb
+from ..formats.images import open_upright, upright_rgb
+from ..geometry import Size
+from .internals import fresh_header
 
 
 def load_upright(item: Path | str | torch.Tensor | np.ndarray | bytes | Image.Image) -> PILImage:
@@ -20,8 +21,7 @@ def load_upright(item: Path | str | torch.Tensor | np.ndarray | bytes | Image.Im
     if isinstance(item, Image.Image):
         item = item.copy()  # Loads a file that is only opened, and keeps fastai from changing the caller's class.
     image = open_upright(item) if isinstance(item, Path | str) else upright_rgb(PILImage.create(item))
-    # As in fastai, a fresh header on the same pixels, since `PILImage` changes the class of what it is given.
-    return PILImage(image._new(image.im))
+    return PILImage(fresh_header(image))
 
 
 class ResizeShorter(DisplayedTransform):
@@ -32,7 +32,7 @@ class ResizeShorter(DisplayedTransform):
         max_size: A limit on the longer side, which wins over `size`.
         enlarge: Whether small images grow too.
 
-    Images of different shapes then share a batch only in `DetectionDataLoaders`, which pads them.
+    Images of different shapes then go in one batch only in `DetectionDataLoaders`, which pads them.
     """
 
     order = 2  # After `PointScaler`, where boxes are shares of the image and so stay right.
@@ -41,7 +41,7 @@ class ResizeShorter(DisplayedTransform):
         super().__init__()
         self.size, self.max_size, self.enlarge = size, max_size, enlarge
 
-    def _fit(self, size: Any) -> tuple[int, int]:
+    def _fit(self, size: Size) -> Size:
         zoom = min(self.size / min(size), self.max_size / max(size), np.inf if self.enlarge else 1)
         return max(1, round(size[0] * zoom)), max(1, round(size[1] * zoom))
 
@@ -60,15 +60,15 @@ class Annotations:
         self.truth = truth
         self._position = {item: position for position, item in enumerate(truth.items or ())}
 
-    def __contains__(self, item: Any) -> bool:
+    def __contains__(self, item: object) -> bool:
         return isinstance(item, Path | str) and Path(item) in self._position
 
-    def position(self, item: Any) -> int:
-        if item not in self:
+    def position(self, item: object) -> int:
+        if not isinstance(item, Path | str) or item not in self:
             raise ValueError(f"{item} is not among the annotated images; leave out `with_labels` for new ones")
         return self._position[Path(item)]
 
-    def objects(self, item: Any) -> Detections:
+    def objects(self, item: object) -> Detections:
         """The boxes to train on: a crowd is no object."""
         truth = self.truth[self.position(item)]
         return truth[~truth.crowd]

@@ -1,44 +1,71 @@
-"""What a set knows of its images and classes, apart from the boxes."""
+"""A set's metadata: what it knows of its images and classes, apart from the boxes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from PIL import Image
+from torch import Tensor
+
+from ..formats.json_files import Id
+from ..geometry import Size
+from ..views import SingleView
+
+Value = TypeVar("Value", covariant=True)
+
+
+class Lookup(Protocol[Value]):
+    """A value for each image, which may be made only when it is asked for."""
+
+    def __getitem__(self, index: int, /) -> Value: ...
+
+
+@dataclass(frozen=True)
+class Picked(Generic[Value]):
+    """Some `rows` of a `Lookup`."""
+
+    whole: Lookup[Value]
+    rows: Sequence[int]
+
+    def __getitem__(self, index: int) -> Value:
+        return self.whole[self.rows[index]]
+
+
+class Skipped(NamedTuple):
+    """An image that a run left out."""
+
+    item: object
+    reason: str
+
+
+def _pick(values: list[Value] | None, rows: list[int]) -> list[Value] | None:
+    return None if values is None else [values[row] for row in rows]
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """Every list of images is in the set's order."""
+    """Every list of images is in the set's order. A field that an older pickle lacks has its default."""
 
-    sizes: list[tuple[int, int] | None]
-    items: list[Any] | None = None
-    image_ids: list[Any] | None = None
+    sizes: list[Size | None]
+    items: list[object] | None = None
+    image_ids: list[Id] | None = None
     vocab: list[str] | None = None
-    category_ids: list[Any] | None = None
+    category_ids: list[Id | None] | None = None
     """The data set's own id for each label."""
     known_labels: list[int] | None = None
     """The labels that the source could predict, if not all."""
     has_raw_ids: bool = False
     """Whether the labels are a file's category ids, read with no vocab to look them up in."""
-    pictures: Any = None
-    """`pictures[i]` opens image `i` as the loader did. It holds the loader's transforms, so it is never pickled."""
+    images: Lookup[Image.Image | Tensor] | None = None
+    """Opens each image as the loader did. It holds the loader's transforms, so it is never pickled."""
+    view: SingleView | None = None
+    """The view that made an unfused source."""
+    skipped: tuple[Skipped, ...] = ()
 
     def take(self, rows: list[int]) -> "Catalog":
-        def pick(values: Any) -> Any:
-            return None if values is None else [values[row] for row in rows]
+        images = None if self.images is None else Picked(self.images, rows)
+        sizes, items, ids = [self.sizes[row] for row in rows], _pick(self.items, rows), _pick(self.image_ids, rows)
+        return replace(self, sizes=sizes, items=items, image_ids=ids, images=images)
 
-        pictures = None if self.pictures is None else Picked(self.pictures, rows)
-        picked = {name: pick(getattr(self, name)) for name in ("sizes", "items", "image_ids")}
-        return replace(self, pictures=pictures, **picked)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "pictures": None}
-
-
-@dataclass(frozen=True)
-class Picked:
-    """Some `rows` of a sequence, fetched when asked for."""
-
-    whole: Any
-    rows: list[int]
-
-    def __getitem__(self, index: int) -> Any:
-        return self.whole[self.rows[index]]
+    def __getstate__(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "images"}

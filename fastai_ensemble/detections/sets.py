@@ -2,31 +2,31 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import ClassVar, Self, TypeVar, overload
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
+from ..formats.json_files import Id
+from ..formats.results import read_results, write_results
+from ..views import SingleView
 from . import checks
-from .catalog import Catalog, Picked
-from .single import Columns, Detections, Origin
+from .alignment import shared_catalog
+from .catalog import Catalog, Lookup, Picked
+from .checks import Numbers
+from .columns import AREA, BoxColumns, join_columns, offsets_of
+from .saving import Contents, Regions, from_results, order_like, to_results
+from .single import Detections, Origin
 from .vocab import match_names, shared_vocab
 
-if TYPE_CHECKING:
-    import pandas as pd
+Value = TypeVar("Value")
 
 
-def offsets_of(counts: Any) -> np.ndarray:
-    """`[n + 1]` starts of `n` runs of `counts` rows laid end to end."""
-    offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
-    return offsets
-
-
-def _as_detections(value: Any, position: int) -> Detections:
+def _as_detections(value: object, position: int) -> Detections:
     if isinstance(value, Detections):
         return value
     if not isinstance(value, Mapping):
@@ -37,29 +37,7 @@ def _as_detections(value: Any, position: int) -> Detections:
         raise type(error)(f"image {position}: {error}") from None
 
 
-def join_columns(parts: list[Columns]) -> Columns:
-    """`parts` end to end."""
-
-    def join(arrays: Iterable[Any], dtype: Any, *shape: int) -> np.ndarray:
-        return np.concatenate([np.empty((0, *shape), dtype), *arrays])
-
-    unscored = [index for index, part in enumerate(parts) if part.scores is None]
-    scored = [part.scores for part in parts if part.scores is not None]
-    without = next((index for index in unscored if len(parts[index].boxes)), None)
-    if without is not None and any(map(len, scored)):
-        raise ValueError(
-            f"image {without} has no `scores` and others have; keep truth and predictions in separate sets"
-        )
-    return Columns(
-        join((part.boxes for part in parts), np.float32, 4),
-        join(scored, np.float32) if without is None and (scored or not unscored) else None,
-        join((part.labels for part in parts), np.int64),
-        join(map(Columns.crowd_or_default, parts), bool) if any(p.crowd is not None for p in parts) else None,
-        join(map(Columns.area_or_default, parts), np.float64) if any(p.area is not None for p in parts) else None,
-    )
-
-
-def _one_each(values: Iterable[Any] | None, name: str, expected: int, what: str) -> list[Any] | None:
+def _one_each(values: Iterable[Value] | None, name: str, expected: int, what: str) -> list[Value] | None:
     listed = None if values is None else list(values)
     if listed is not None and len(listed) != expected:
         raise ValueError(f"`{name}` has {len(listed)} entries, but there are {expected} {what}; pass one for each")
@@ -79,22 +57,24 @@ class DetectionSet(Sequence[Detections]):
     An integer index gives one image. A slice, a list of indices or a mask gives a set.
     """
 
-    columns: Columns
+    columns: BoxColumns
     offsets: np.ndarray
     """Image `i` has rows `offsets[i]` to `offsets[i + 1]` of `columns`."""
     catalog: Catalog
-    regions: list[np.ndarray | None] | None
-    origins: Any
-    """`origins[i]` is image `i`'s `Origin`, in a set that came from fusion."""
+    regions: Regions
+    origins: Lookup[Origin | None] | None
+    """Each image's `Origin`, in a set that came from fusion."""
+    show: ClassVar[Callable[..., None]]
+    """Added by `plotting`."""
 
     def __init__(
         self,
-        detections: Iterable[Detections | Mapping[str, Any]],
-        items: Iterable[Any] | None = None,
+        detections: Iterable[Detections | Mapping[str, Numbers]],
+        items: Iterable[object] | None = None,
         vocab: Iterable[str] | None = None,
         *,
-        image_ids: Iterable[Any] | None = None,
-        category_ids: Iterable[Any] | None = None,
+        image_ids: Iterable[Id] | None = None,
+        category_ids: Iterable[Id | None] | None = None,
     ) -> None:
         if isinstance(detections, Detections | Mapping):
             raise TypeError("`detections` is a single image's; pass a list with one entry per image")
@@ -112,34 +92,30 @@ class DetectionSet(Sequence[Detections]):
             _one_each(image_ids, "image_ids", len(images), "images"),
             names,
             _one_each(category_ids, "category_ids", len(names or ()), "names in `vocab`"),
+            view=images[0].view if len({image.view for image in images}) == 1 else None,
         )
 
     @classmethod
     def wrap(
         cls,
-        columns: Columns,
+        columns: BoxColumns,
         offsets: np.ndarray,
         catalog: Catalog,
-        regions: list[np.ndarray | None] | None = None,
-        origins: Any = None,
+        regions: Regions = None,
+        origins: Lookup[Origin | None] | None = None,
     ) -> Self:
         """Hold arrays that are known to be valid, with no copy and no check."""
         self = cls.__new__(cls)
-        self.columns, self.offsets, self.catalog, self.regions, self.origins = (
-            columns,
-            offsets,
-            catalog,
-            regions,
-            origins,
-        )
+        self.columns, self.offsets, self.catalog = columns, offsets, catalog
+        self.regions, self.origins = regions, origins
         return self
 
-    def described(self, **facts: Any) -> Self:
-        """The same boxes with some fields of the catalog replaced."""
-        return self.wrap(self.columns, self.offsets, replace(self.catalog, **facts), self.regions, self.origins)
+    def with_catalog(self, catalog: Catalog) -> Self:
+        """The same boxes with other metadata."""
+        return self.wrap(self.columns, self.offsets, catalog, self.regions, self.origins)
 
     @property
-    def items(self) -> list[Any] | None:
+    def items(self) -> list[object] | None:
         """What each image is, such as its file."""
         return self.catalog.items
 
@@ -147,6 +123,21 @@ class DetectionSet(Sequence[Detections]):
     def vocab(self) -> list[str] | None:
         """The names of the labels."""
         return self.catalog.vocab
+
+    @property
+    def view(self) -> SingleView | None:
+        """The view that found these boxes, if they are an unfused source."""
+        return self.catalog.view
+
+    @property
+    def skipped(self) -> list[object]:
+        """The items that `errors='skip'` left out of this set."""
+        return [one.item for one in self.catalog.skipped]
+
+    @property
+    def skip_reasons(self) -> list[str]:
+        """What was wrong with each of `skipped`."""
+        return [one.reason for one in self.catalog.skipped]
 
     @property
     def shape(self) -> tuple[int]:
@@ -167,20 +158,23 @@ class DetectionSet(Sequence[Detections]):
     def __getitem__(self, index: int) -> Detections: ...
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray | Tensor) -> Self: ...
-    def __getitem__(self, index: Any) -> Detections | Self:
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray | Tensor) -> Detections | Self:
         if isinstance(index, slice):
             return self._subset(list(range(len(self))[index]))
-        if np.ndim(index) == 0:
-            if not -len(self) <= index < len(self):
-                raise IndexError(f"image {index} is not in a set of {len(self)} images")
-            return self._image(operator.index(index) % len(self))
-        return self._subset(np.arange(len(self))[checks.as_array(index, "index")].tolist() if len(index) else [])
+        if not isinstance(index, int):
+            array = checks.as_array(index, "index")
+            if array.ndim:
+                return self._subset(np.arange(len(self))[array].tolist() if len(array) else [])
+            index = operator.index(array)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"image {index} is not in a set of {len(self)} images")
+        return self._image(index % len(self))
 
     def _image(self, index: int) -> Detections:
         columns = self.columns.take(slice(self.offsets[index], self.offsets[index + 1]))
         region = None if self.regions is None else self.regions[index]
-        origin: Origin | None = None if self.origins is None else self.origins[index]
-        return Detections.wrap(columns, self.catalog.sizes[index], region, self.catalog.vocab, origin)
+        origin, catalog = None if self.origins is None else self.origins[index], self.catalog
+        return Detections.wrap(columns, catalog.sizes[index], region, catalog.vocab, origin, catalog.view)
 
     def _subset(self, images: list[int]) -> Self:
         picked = np.array(images, np.int64)
@@ -198,7 +192,8 @@ class DetectionSet(Sequence[Detections]):
         return len(self) == len(other) and all(map(operator.eq, self, other))
 
     def __repr__(self) -> str:
-        return f"DetectionSet({len(self)} images, {self.offsets[-1]} boxes)"
+        skipped = f", {len(self.skipped)} skipped" if self.skipped else ""
+        return f"DetectionSet({len(self)} images, {self.offsets[-1]} boxes{skipped})"
 
     def with_vocab(self, vocab: Iterable[str]) -> Self:
         """The same boxes with labels that index `vocab`, matched by name.
@@ -208,6 +203,7 @@ class DetectionSet(Sequence[Detections]):
         names = [str(name) for name in vocab]
         if self.vocab is None:
             raise ValueError("this set has no vocab to match by name; pass `vocab=` when you build it")
+        checks.check_labels_fit(checks.check_labels(self.columns.labels), self.vocab)
         new_label = np.array(match_names(self.vocab, names), np.int64)
         labels = new_label[self.columns.labels]
         if (labels < 0).any():
@@ -224,11 +220,10 @@ class DetectionSet(Sequence[Detections]):
         """A copy as the list of dicts that torchvision and torchmetrics use. `DetectionSet(dicts)` is the way back."""
         return [image.to_torchvision() for image in self]
 
-    def to_dataframe(self) -> "pd.DataFrame":
-        """One row per box: `image`, `x1`, `y1`, `x2`, `y2`, `label`, and `item`, `score`, `name`, `crowd` if known."""
-        import pandas as pd
-
-        images, (boxes, scores, labels, crowd, _) = self.image_of_each_box(), self.columns
+    def to_dataframe(self) -> pd.DataFrame:
+        """One row per box: `image`, `x1`, `y1`, `x2`, `y2`, `label`; `item`, `score`, `name` if known; the fields."""
+        images, (boxes, scores, labels, fields) = self.image_of_each_box(), self.columns
+        checks.check_labels_fit(checks.check_labels(labels), self.vocab)
         table = {
             "image": images,
             "item": None if self.items is None else np.fromiter(self.items, object)[images],
@@ -236,15 +231,14 @@ class DetectionSet(Sequence[Detections]):
             "score": scores,
             "label": labels,
             "name": None if self.vocab is None else np.array(self.vocab, object)[labels],
-            "crowd": crowd,
         }
-        return pd.DataFrame({name: column for name, column in table.items() if column is not None})
+        extras = {f"{name}_field" if name in table else name: one for name, one in fields.items() if name != AREA}
+        columns = {name: column for name, column in (table | extras).items() if column is not None}
+        return pd.DataFrame({name: column if column.ndim == 1 else list(column) for name, column in columns.items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the predictions to `path` in COCO's results format. If the write fails, the old file stays whole."""
-        from .results_file import write_results
-
-        write_results(self, Path(path))
+        write_results(to_results(Contents(self.columns, self.offsets, self.catalog, self.regions)), Path(path))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], like: "DetectionSet | None" = None) -> "DetectionSet":
@@ -255,12 +249,13 @@ class DetectionSet(Sequence[Detections]):
             like: A set of the same images, such as the targets. The result takes its order, items, sizes and vocab.
                 Another framework's file needs it, for it names neither the classes nor the images without detections.
         """
-        from .results_file import read_results
-
-        return read_results(Path(path), like)
-
-    def show(self, targs: "DetectionSet | None" = None, max_n: int = 9, **kwargs: Any) -> None:
-        """Draw the first `max_n` images with their boxes, and `targs` dashed. Takes `min_score`, `ncols`, `figsize`."""
-        from ..plots import show_set
-
-        show_set(self, targs, max_n=max_n, **kwargs)
+        results = read_results(Path(path))
+        saved = cls.wrap(*from_results(results, None if like is None else like.catalog, Path(path)))
+        if like is None or results.metadata is None:
+            return saved
+        order = order_like(saved.catalog, like.catalog)
+        saved = saved if order is None else saved[order]
+        if saved.vocab is not None and like.vocab is not None and saved.vocab != like.vocab:
+            saved = saved.with_vocab(like.vocab)
+        own, catalog = saved.catalog, shared_catalog([like, saved], ["`like`", str(path)])
+        return saved.with_catalog(replace(catalog, known_labels=own.known_labels, view=own.view, skipped=own.skipped))

@@ -1,54 +1,46 @@
 """One image's boxes."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..geometry import Size
+from ..views import SingleView
 from . import checks
+from .checks import Numbers
+from .columns import AREA, CROWD, BoxColumns
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Columns(NamedTuple):
-    """Arrays with one row per box, for one image or for many end to end."""
+class Columns:
+    """What release 0.1.0 pickled in place of `BoxColumns`. Unpickling one gives those."""
 
-    boxes: np.ndarray
-    scores: np.ndarray | None
-    labels: np.ndarray
-    crowd: np.ndarray | None = None
-    area: np.ndarray | None = None
-
-    def take(self, rows: Any) -> "Columns":
-        return Columns._make([None if column is None else column[rows] for column in self])
-
-    def crowd_or_default(self) -> np.ndarray:
-        return np.zeros(len(self.boxes), bool) if self.crowd is None else self.crowd
-
-    def area_or_default(self) -> np.ndarray:
-        return (self.boxes[:, 2:] - self.boxes[:, :2]).prod(1, dtype=np.float64) if self.area is None else self.area
-
-    def xywh(self) -> np.ndarray:
-        """The boxes in COCO's `x, y, width, height`."""
-        boxes = self.boxes.astype(np.float64)
-        boxes[:, 2:] -= boxes[:, :2]
-        return boxes
+    def __new__(cls, *arrays: np.ndarray) -> BoxColumns:  # type: ignore[misc]
+        boxes, scores, labels, *extras = arrays
+        return BoxColumns(
+            boxes, scores, labels, {name: one for name, one in zip((CROWD, AREA), extras) if one is not None}
+        )
 
 
 class Origin(NamedTuple):
-    """Where each input box of a fusion went."""
+    """Where each input box of a fusion went, with the sources end to end."""
 
     links: np.ndarray
-    """`[inputs, 2]`, with the sources end to end: the fused box that each joined and one that it voted for, or -1."""
+    """`[inputs, 2]`: the fused box that each joined, and one that it voted for as a near miss; or -1."""
     counts: list[int]
     """The number of boxes in each source."""
+    weights: np.ndarray | None = None
+    """`[inputs, 2]`: its weight in each of those. A fused box's weights sum to 1."""
 
 
-def _tensor(array: np.ndarray | None) -> Tensor | None:
-    return None if array is None else torch.from_numpy(array)
+def _equal(one: np.ndarray | None, other: np.ndarray | None) -> bool:
+    return one is other if one is None or other is None else np.array_equal(one, other, equal_nan=True)
 
 
 class Detections:
@@ -63,137 +55,182 @@ class Detections:
         crowd: `[N]` flags for true boxes that cover a crowd; predictions inside one are not scored.
         area: `[N]` areas of true objects, by which COCO calls them small, medium or large. Default: the box's.
         vocab: The names of the labels.
+        fields: More numbers for each box, `[N, ...]` by name. Indexing, joining, TTA and saving carry them along.
 
-    The input is copied. `boxes`, `scores` and `labels` read back as plain CPU tensors, and indexing picks boxes:
-    `found[found.scores > 0.5]`.
+    The input is copied. `boxes`, `scores` and `labels` read back as plain CPU tensors, which may be changed in place
+    or assigned to. Indexing picks boxes: `found[found.scores > 0.5]`.
     """
 
-    __slots__ = ("columns", "origin", "region_array", "size", "vocab")
-    columns: Columns
+    __slots__ = ("columns", "origin", "region_array", "size", "view", "vocab")
+    columns: BoxColumns
     origin: Origin | None
     region_array: np.ndarray | None
-    size: tuple[int, int] | None
+    size: Size | None
+    view: SingleView | None
+    """The view that found these boxes, if they are an unfused source's."""
     vocab: list[str] | None
+    show: ClassVar[Callable[..., "Axes"]]
+    """Added by `plotting`."""
 
     def __init__(
         self,
-        boxes: Any,
-        scores: Any,
-        labels: Any,
-        size: Any = None,
-        region: Any = None,
+        boxes: Numbers,
+        scores: Numbers | None,
+        labels: Numbers,
+        size: Numbers | None = None,
+        region: Numbers | None = None,
         *,
-        crowd: Any = None,
-        area: Any = None,
+        crowd: Numbers | None = None,
+        area: Numbers | None = None,
         vocab: Iterable[str] | None = None,
+        fields: Mapping[str, Numbers] | None = None,
     ) -> None:
-        boxes = checks.as_boxes(boxes)
-        n = len(boxes)
-        self.columns = Columns(
-            boxes,
-            None if scores is None else checks.as_scores(scores, n),
-            checks.as_labels(labels, n),
-            None if crowd is None else checks.as_column(crowd, "crowd", n).astype(bool),
-            None if area is None else checks.as_column(area, "area", n).astype(np.float64),
-        )
+        corners = checks.as_boxes(boxes)
+        n = len(corners)
+        named = {} if fields is None else checks.as_fields(fields, n)
+        if crowd is not None or area is not None:
+            named |= checks.as_fields({name: one for name, one in ((CROWD, crowd), (AREA, area)) if one is not None}, n)
+        own_scores = None if scores is None else checks.as_scores(scores, n)
+        self.columns = BoxColumns(corners, own_scores, checks.as_labels(labels, n), named)
         self.size = None if size is None else checks.as_size(size)
         self.region_array = None if region is None else checks.as_region(region)
         self.vocab = None if vocab is None else [str(name) for name in vocab]
-        self.origin = None
+        self.origin = self.view = None
         checks.check_labels_fit(self.columns.labels, self.vocab)
 
     @classmethod
     def wrap(
         cls,
-        columns: Columns,
-        size: tuple[int, int] | None = None,
+        columns: BoxColumns,
+        size: Size | None = None,
         region: np.ndarray | None = None,
         vocab: list[str] | None = None,
         origin: Origin | None = None,
+        view: SingleView | None = None,
     ) -> Self:
         """Hold arrays that are known to be valid, with no copy and no check."""
         self = cls.__new__(cls)
-        self.columns, self.size, self.region_array, self.vocab, self.origin = columns, size, region, vocab, origin
+        self.columns, self.size, self.region_array, self.vocab = columns, size, region, vocab
+        self.origin, self.view = origin, view
         return self
 
+    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
+        for name in self.__slots__:
+            setattr(self, name, state[1].get(name))
+
     @classmethod
-    def from_torchvision(cls, record: Mapping[str, Any], size: Any = None) -> Self:
+    def from_torchvision(cls, record: Mapping[str, Numbers], size: Numbers | None = None) -> Self:
         """Read a torchvision prediction or target: `boxes`, `labels`, and any of `scores`, `iscrowd` and `area`."""
         if "boxes" not in record or "labels" not in record:
             raise ValueError(f"`record` has the keys {list(record)}; it needs 'boxes' and 'labels'")
-        extras = {"crowd": record.get("iscrowd"), "area": record.get("area")}
-        return cls(record["boxes"], record.get("scores"), record["labels"], size, **extras)
+        crowd, area = record.get("iscrowd"), record.get("area")
+        return cls(record["boxes"], record.get("scores"), record["labels"], size, crowd=crowd, area=area)
 
     def to_torchvision(self) -> dict[str, Tensor]:
-        """A copy as the dict that torchvision and torchmetrics use."""
-        keys = ("boxes", "scores", "labels", "iscrowd", "area")
-        return {key: torch.tensor(column) for key, column in zip(keys, self.columns) if column is not None}
+        """A copy as the dict that torchvision and torchmetrics use, with the fields as further keys."""
+        boxes, scores, labels, fields = self.columns
+        named = {"boxes": boxes, "scores": scores, "labels": labels, **fields}
+        return {"iscrowd" if key == CROWD else key: torch.tensor(one) for key, one in named.items() if one is not None}
 
+    # The setters write in place, so that `found.boxes *= 2` and `found.boxes = ...` both reach a set that holds them.
     @property
     def boxes(self) -> Tensor:
         """`[N, 4]` float32 `x1, y1, x2, y2`."""
         return torch.from_numpy(self.columns.boxes)
 
+    @boxes.setter
+    def boxes(self, value: Numbers) -> None:
+        boxes = checks.as_boxes(value)
+        if len(boxes) != len(self):
+            raise ValueError(f"`boxes` has {len(boxes)} rows in place of {len(self)}; to drop some, index the whole")
+        self.columns.boxes[:] = boxes
+
     @property
     def scores(self) -> Tensor | None:
         """`[N]` float32, or `None` for ground truth."""
-        return _tensor(self.columns.scores)
+        return None if self.columns.scores is None else torch.from_numpy(self.columns.scores)
+
+    @scores.setter
+    def scores(self, value: Numbers) -> None:
+        if self.columns.scores is None:
+            raise ValueError("ground truth has no scores to change; make new `Detections` with them")
+        self.columns.scores[:] = checks.as_scores(value, len(self))
 
     @property
     def labels(self) -> Tensor:
         """`[N]` int64 indices into the vocab."""
         return torch.from_numpy(self.columns.labels)
 
+    @labels.setter
+    def labels(self, value: Numbers) -> None:
+        labels = checks.as_labels(value, len(self))
+        checks.check_labels_fit(labels, self.vocab)
+        self.columns.labels[:] = labels
+
+    @property
+    def fields(self) -> Mapping[str, Tensor]:
+        """The optional fields by name, each `[N, ...]`."""
+        return MappingProxyType({name: torch.from_numpy(one) for name, one in self.columns.fields.items()})
+
     @property
     def crowd(self) -> Tensor:
         """`[N]` flags for the true boxes that cover a crowd."""
-        return torch.from_numpy(self.columns.crowd_or_default())
+        return torch.from_numpy(self.columns.crowd)
 
     @property
     def region(self) -> Tensor | None:
         """`[R, 4]` boxes that this source looked at, or `None` if it saw the image whole."""
-        return _tensor(self.region_array)
+        return None if self.region_array is None else torch.from_numpy(self.region_array)
 
     @property
     def names(self) -> list[str]:
         """Each box's class name, or its label as text where there is no vocab."""
+        checks.check_labels_fit(checks.check_labels(self.columns.labels), self.vocab or None)
         return [self.vocab[label] if self.vocab else str(label) for label in self.columns.labels.tolist()]
 
-    def members(self, index: int) -> list[tuple[int, int]]:
-        """The input boxes that made fused box `index`, as `(source, box)` positions in what `fuse` was given."""
+    def _links_to(self, index: int) -> tuple[Origin, np.ndarray]:
         if self.origin is None:
             raise ValueError("these detections did not come from `fuse`, so they have no members")
         if not -len(self) <= index < len(self):
             raise IndexError(f"`index` is {index}, but there are {len(self)} fused boxes")
-        per_source = np.split((self.origin.links == index % len(self)).any(1), np.cumsum(self.origin.counts)[:-1])
+        return self.origin, self.origin.links == index % len(self)
+
+    def members(self, index: int) -> list[tuple[int, int]]:
+        """The input boxes that made fused box `index`, as `(source, box)` positions in what `fuse` was given."""
+        origin, is_linked = self._links_to(index)
+        per_source = np.split(is_linked.any(1), np.cumsum(origin.counts)[:-1])
         return [(source, int(box)) for source, joined in enumerate(per_source) for box in np.flatnonzero(joined)]
 
-    def show(self, image: Any = None, ax: "Axes | None" = None, **kwargs: Any) -> "Axes":
-        """Draw the boxes, over `image` if given. Takes `truth`, `min_score` (0.3), `figsize` and `title`."""
-        from ..plots import show_detections
-
-        return show_detections(self, image, ax=ax, **kwargs)
+    def member_weights(self, index: int) -> Tensor:
+        """`[members]` weights that sum to 1, by which the `members`' boxes average to fused box `index`."""
+        origin, is_linked = self._links_to(index)
+        if origin.weights is None:
+            raise ValueError("these detections were pickled without their members' weights; fuse again")
+        return torch.from_numpy(origin.weights[is_linked])
 
     def __len__(self) -> int:
         return len(self.columns.boxes)
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: slice | Numbers) -> Self:
         if not isinstance(index, slice):
-            index = checks.as_array(index, "index")
-            index = index if index.size else index.astype(int)
+            array = checks.as_array(index, "index")
+            index = array if array.size else array.astype(int)
         rows = np.atleast_1d(np.arange(len(self))[index])
         origin = self.origin
         if origin is not None:
             new_row = np.full(len(self) + 1, -1, np.int32)  # The spare entry keeps -1 at -1.
             new_row[rows] = np.arange(len(rows))
-            origin = Origin(new_row[origin.links], origin.counts)
-        return self.wrap(self.columns.take(rows), self.size, self.region_array, self.vocab, origin)
+            origin = origin._replace(links=new_row[origin.links])
+        return self.wrap(self.columns.take(rows), self.size, self.region_array, self.vocab, origin, self.view)
 
     def __eq__(self, other: object) -> bool:
+        """Whether all that both know of the boxes agrees. Names count only where both have a vocab."""
         if not isinstance(other, Detections):
             return NotImplemented
-        pairs: Any = zip((*self.columns[:3], self.region_array), (*other.columns[:3], other.region_array))
-        return self.size == other.size and all(np.array_equal(mine, theirs) for mine, theirs in pairs)
+        names = [*self.columns.fields, *other.columns.fields] if len(self) else []
+        mine, theirs = ([*one.columns[:3], one.region_array, *map(one.columns.field, names)] for one in (self, other))
+        has_same_names = not self.vocab or not other.vocab or self.vocab == other.vocab or self.names == other.names
+        return self.size == other.size and has_same_names and all(map(_equal, mine, theirs))
 
     def __repr__(self) -> str:
         shown = self[:5]

@@ -1,10 +1,9 @@
 """The settings of fusion: their defaults for each method, and their limits."""
 
 import math
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -17,93 +16,113 @@ CONF_TYPES = {
     "box_and_model_avg": BOX_AND_MODEL_AVG,
     "absent_model_aware_avg": ABSENT_MODEL_AWARE_AVG,
 }
-METHODS: dict[str, dict[str, Any]] = {
-    "wbf": {"iou_thr": 0.75, "reach": 0.2, "sharpness": 12, "strictness": 2, "doubt": 0.04, "decay": 1.4},
-    "wbf_paper": {"iou_thr": 0.55, "conf_type": "avg", "allows_overflow": False},
+METHODS: dict[str, dict[str, float]] = {
+    "wbf": {"iou_thr": 0.75, "reach": 0.2, "sharpness": 12.0, "strictness": 2.0, "doubt": 0.04, "decay": 1.4},
+    "wbf_paper": {"iou_thr": 0.55, "conf_type": AVG, "allows_overflow": False},
     "nms": {"iou_thr": 0.5},
     "soft_nms": {"iou_thr": 0.5, "linear": False, "sigma": 0.5, "min_score": 0.001},
     "nmw": {"iou_thr": 0.55},
 }
-"""Each method's own settings, with their defaults."""
+"""Each method's own settings, with their defaults as the kernels take them."""
 _LIMITS = {"sharpness": (0, 32), "strictness": (0, 32), "decay": (0, 100), "sigma": (1e-9, math.inf)}
 _NO_CAP = 2**62
 
 
+class Settings(TypedDict, total=False):
+    """The methods' own arguments to `fuse`."""
+
+    reach: float
+    sharpness: float
+    strictness: float
+    doubt: float
+    decay: float
+    conf_type: str
+    allows_overflow: bool
+    linear: bool
+    sigma: float
+    min_score: float
+
+
+class OptionsBeyondWeights(Settings, total=False):
+    method: str
+    iou_thr: float | None
+    skip_box_thr: float
+    class_agnostic: bool
+    max_boxes: int | None
+
+
+class FuseOptions(OptionsBeyondWeights, total=False):
+    """All the arguments of `fuse` but its sources."""
+
+    weights: Iterable[float] | None
+
+
 class Options(NamedTuple):
-    """Checked settings. The weights are at most 1."""
+    """Checked arguments. The weights are at most 1."""
 
     method: str
     weights: np.ndarray
     skip_box_thr: float
     class_agnostic: bool
     max_boxes: int
-    own: dict[str, Any]
+    settings: Mapping[str, float]
     keeps_all: bool
     """Whether there is nothing to fuse, since one source alone counts under `'wbf'`."""
     is_lenient: bool = False
-    """Whether, as in ensemble-boxes, inverted corners are swapped and boxes without area are dropped."""
+    """As in ensemble-boxes: inverted corners are swapped, boxes without area are dropped, and any label goes."""
 
 
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
+def _number(name: str, value: object) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise TypeError(f"`{name}` is {value!r}; pass a number")
-    low, high = _LIMITS.get(name, (0, 1))
-    if not low <= float(value) <= high:
+    (low, high), number = _LIMITS.get(name, (0, 1)), float(value)
+    if not low <= number <= high:
         raise ValueError(f"`{name}` is {value}; pass a number from {low:g} to {high:g}")
-    return float(value)
+    return number
 
 
-def _setting(name: str, value: Any, default: Any) -> Any:
-    if name == "conf_type":
-        if value not in CONF_TYPES:
-            raise ValueError(f"`conf_type` is {value!r}; pass one of {list(CONF_TYPES)}")
-        return CONF_TYPES[value]
-    if not isinstance(default, bool):
-        return _number(name, value)
+def _flag(name: str, value: object) -> bool:
     if value not in (True, False):
         raise TypeError(f"`{name}` is {value!r}; pass True or False")
     return bool(value)
 
 
-def as_weights(weights: Iterable[float] | None, n_sources: int) -> tuple[float, ...]:
+def _settings(method: str, given: Mapping[str, object]) -> dict[str, float]:
+    settings = METHODS[method].copy()
+    for name, value in given.items():
+        if name not in settings:
+            raise TypeError(f"`{name}` is no setting of the method {method!r}, which has {list(settings)}")
+        if value is None:
+            continue
+        if name != "conf_type":
+            settings[name] = _flag(name, value) if isinstance(settings[name], bool) else _number(name, value)
+        elif isinstance(value, str) and value in CONF_TYPES:
+            settings[name] = CONF_TYPES[value]
+        else:
+            raise ValueError(f"`conf_type` is {value!r}; pass one of {list(CONF_TYPES)}")
+    return settings
+
+
+def as_weights(weights: Iterable[float] | None, n_sources: int) -> list[float]:
     """One finite weight, not negative, for each source."""
     if weights is None:
-        return (1.0,) * n_sources
-    array = as_array(weights, "weights")
+        return [1.0] * n_sources
+    array = as_array(weights, "weights")  # type: ignore[arg-type]
     if array.shape != (n_sources,):
         raise ValueError(f"`weights` is {array.tolist()}, but there are {n_sources} sources; pass one for each")
-    values = tuple(array.astype(float).tolist())
+    values = array.astype(float).tolist()
     for source, weight in enumerate(values):
         if not 0 <= weight < math.inf:
             raise ValueError(f"`weights` has {weight} for source {source}; pass finite weights, from 0 up")
     return values
 
 
-@lru_cache(256, typed=True)
-def _check(
-    method: str, weights: tuple[float, ...], skip_box_thr: Any, class_agnostic: Any, max_boxes: Any, **settings: Any
-) -> Options:
-    if method not in METHODS:
-        raise ValueError(f"`method` is {method!r}; pass one of {list(METHODS)}")
-    if not any(weights):
-        raise ValueError(f"`weights` is {list(weights)}, which silences every source; give one a weight above 0")
-    defaults = METHODS[method]
-    for name in settings.keys() - defaults.keys():
-        raise TypeError(f"`{name}` is no setting of the method {method!r}, which has {list(defaults)}")
-    if max_boxes is not None and (isinstance(max_boxes, bool) or not isinstance(max_boxes, Integral)):
+def _cap(max_boxes: int) -> int:
+    if isinstance(max_boxes, bool) or not isinstance(max_boxes, Integral):
         raise TypeError(f"`max_boxes` is {max_boxes!r}; pass a whole number, or None for no cap")
-    if max_boxes is not None and max_boxes < 0:
+    if max_boxes < 0:
         raise ValueError(f"`max_boxes` is {max_boxes}; pass a number from 0 up, or None for no cap")
-    given = {name: value for name, value in settings.items() if value is not None}
-    return Options(
-        method,
-        np.array(weights) / max(weights),
-        _number("skip_box_thr", skip_box_thr),
-        _setting("class_agnostic", class_agnostic, False),
-        _NO_CAP if max_boxes is None else min(int(max_boxes), _NO_CAP),
-        {name: _setting(name, given.get(name, default), default) for name, default in defaults.items()},
-        method == "wbf" and sum(map(bool, weights)) == 1,
-    )
+    return min(int(max_boxes), _NO_CAP)
 
 
 def check_options(
@@ -113,12 +132,20 @@ def check_options(
     skip_box_thr: float = 0.0,
     class_agnostic: bool = False,
     max_boxes: int | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> Options:
-    """The arguments of `fuse`, checked. Calls that go image by image repeat them, so the result is remembered."""
-    arguments = method, as_weights(weights, n_sources), skip_box_thr, class_agnostic, max_boxes
-    try:
-        return _check(*arguments, **settings)
-    except TypeError:  # If that was the cache refusing a list, the checks themselves can name the setting.
-        pass
-    return _check.__wrapped__(*arguments, **settings)
+    """The arguments of `fuse`, checked."""
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"`method` is {method!r}; pass one of {list(METHODS)}")
+    values = as_weights(weights, n_sources)
+    if not (heaviest := max(values)):
+        raise ValueError(f"`weights` is {values}, which silences every source; give one a weight above 0")
+    return Options(
+        method,
+        np.array(values if heaviest == 1 else [value / heaviest for value in values]),
+        _number("skip_box_thr", skip_box_thr),
+        _flag("class_agnostic", class_agnostic),
+        _NO_CAP if max_boxes is None else _cap(max_boxes),
+        _settings(method, settings),
+        method == "wbf" and values.count(0) == n_sources - 1,
+    )

@@ -2,11 +2,26 @@
 
 import numpy as np
 
-from ..native import kernel
-from .table import AHEAD, GROUP, INPUT, LABEL, RANK, SCORE, SOURCE, WEIGHT, X1, X2, prefetch_row, sort_rows
+from .._native.compiling import kernel
+from .table import (
+    AHEAD,
+    GROUP,
+    INPUT,
+    LABEL,
+    OUTPUT_ROW,
+    RANK,
+    SCORE,
+    SOURCE,
+    SOURCE_WEIGHT,
+    X1,
+    X2,
+    prefetch_row,
+    sort_rows,
+)
 
 JOINED, LENT = range(2)
-"""The lines of `links`: the row whose fused box a row became part of, and one that it only voted for. -1 for none."""
+"""The lines of `links`: the row whose fused box a row became part of, and one that it only voted for. -1 for none.
+`votes[row]` holds its weight in each."""
 GROUP_IMAGE, GROUP_START = range(2)
 """The lines of `groups`. A group is the rows of one label in one image."""
 _FARTHEST = float(np.finfo(np.float32).max)
@@ -18,38 +33,47 @@ def rank_boxes(
     boxes: np.ndarray,
     scores: np.ndarray,
     labels: np.ndarray,
-    starts: np.ndarray,
+    offsets: np.ndarray,
     weights: np.ndarray,
     skip_box_thr: float,
     class_agnostic: bool,
     is_lenient: bool,
+    n_labels: int,
     staged: np.ndarray,
     keys: np.ndarray,
     order: np.ndarray,
     rows: np.ndarray,
     links: np.ndarray,
+    votes: np.ndarray,
     groups: np.ndarray,
 ) -> int:
     """Fill `rows` with the boxes that count, by image, group and falling weighted score, each its own fused box.
 
-    Source `s` has boxes `starts[s, i]` to `starts[s, i + 1]` for image `i`. Returns the number of groups, or
-    `-1 - box` for a box that is not valid.
+    The arguments are those of `run_kernels`. Returns the number of groups, or for a box that is not valid, -1 less
+    the flat position of its source and image in `offsets`.
     """
     n_dims = boxes.shape[1] // 2
     n_rows = n_groups = n_seen = 0
-    for image in range(starts.shape[1] - 1):
-        n = 0
-        for source in range(len(starts)):
-            for box in range(starts[source, image], starts[source, image + 1]):
-                valid, has_area = (scores[box] >= 0) & (scores[box] <= 1) & (labels[box] == labels[box]), True
+    for image in range(offsets.shape[1] - 1):
+        n = n_before = 0
+        for source in range(len(offsets)):
+            shift = n_before - offsets[source, 0]
+            n_before += offsets[source, -1] - offsets[source, 0]
+            for box in range(shift + offsets[source, image], shift + offsets[source, image + 1]):
+                is_label = labels[box] == labels[box] if is_lenient else (labels[box] >= 0) & (labels[box] < n_labels)
+                valid, has_area = (scores[box] >= 0) & (scores[box] <= 1) & is_label, True
                 for axis in range(3):
-                    low, high = (boxes[box, axis], boxes[box, n_dims + axis]) if axis < n_dims else (0.0, 1.0)
+                    low, high = (
+                        (np.float64(boxes[box, axis]), np.float64(boxes[box, n_dims + axis]))
+                        if axis < n_dims
+                        else (0.0, 1.0)
+                    )
                     if is_lenient and high < low:
                         low, high = high, low
                     staged[n, X1 + axis], staged[n, X2 + axis] = low, high
                     valid, has_area = valid & (-_FARTHEST <= low <= high <= _FARTHEST), has_area & (high > low)
                 if not valid:
-                    return -1 - box
+                    return -1 - source * offsets.shape[1] - image
                 n_seen += 1
                 # In float32, as the scores are stored: 0.7 there is a little under the float64 0.7.
                 is_faint = np.float32(scores[box]) < np.float32(skip_box_thr)
@@ -57,7 +81,7 @@ def rank_boxes(
                     continue
                 group, rank = 0 if class_agnostic else np.int64(labels[box]), -scores[box] * weights[source]
                 staged[n, GROUP], staged[n, RANK], staged[n, LABEL] = group, rank, labels[box]
-                staged[n, SCORE], staged[n, WEIGHT] = scores[box], weights[source]
+                staged[n, SCORE], staged[n, SOURCE_WEIGHT] = scores[box], weights[source]
                 staged[n, SOURCE], staged[n, INPUT] = source, n_seen - 1
                 keys[0, n], order[0, n] = group + rank / 2, n
                 n += 1
@@ -70,7 +94,7 @@ def rank_boxes(
             if slot == 0 or rows[n_rows, GROUP] != rows[n_rows - 1, GROUP]:
                 groups[GROUP_IMAGE, n_groups], groups[GROUP_START, n_groups] = image, n_rows
                 n_groups += 1
-            links[JOINED, n_rows], links[LENT, n_rows] = n_rows, -1
+            links[JOINED, n_rows], links[LENT, n_rows], votes[n_rows, JOINED] = n_rows, -1, 1
             n_rows += 1
     groups[GROUP_IMAGE, n_groups], groups[GROUP_START, n_groups] = -1, n_rows
     return n_groups
@@ -80,6 +104,7 @@ def rank_boxes(
 def collect_boxes(
     rows: np.ndarray,
     links: np.ndarray,
+    votes: np.ndarray,
     groups: np.ndarray,
     n_groups: int,
     max_boxes: int,
@@ -89,14 +114,17 @@ def collect_boxes(
     scores: np.ndarray,
     labels: np.ndarray,
     counts: np.ndarray,
-    origins: np.ndarray,
+    input_links: np.ndarray,
+    input_weights: np.ndarray,
 ) -> int:
     """Write each image's fused boxes by falling score, their `counts`, and where each input box went.
 
-    `counts` must start as 0 and `origins` as -1. Returns the number of fused boxes.
+    `counts` must start as 0. Returns the number of fused boxes.
     """
     n_dims = boxes.shape[1] // 2
     n_written = start = 0
+    for box in range(len(input_links)):
+        input_links[box, JOINED] = input_links[box, LENT] = -1
     for group in range(n_groups):
         image, stop = groups[GROUP_IMAGE, group], groups[GROUP_START, group + 1]
         if groups[GROUP_IMAGE, group + 1] == image:
@@ -105,18 +133,22 @@ def collect_boxes(
         for row in range(start, stop):
             keys[0, n], order[0, n] = -rows[row, SCORE], row
             n += links[JOINED, row] == row
-            rows[row, WEIGHT] = -1  # From here on, the place of the row's fused box in the output.
+            rows[row, OUTPUT_ROW] = -1
         line = sort_rows(rows, keys, order, n)
         counts[image] = n if n < max_boxes else max_boxes
         for slot in range(counts[image]):
             row = order[line, slot]
             for axis in range(n_dims):
                 boxes[n_written, axis], boxes[n_written, n_dims + axis] = rows[row, X1 + axis], rows[row, X2 + axis]
-            scores[n_written], labels[n_written], rows[row, WEIGHT] = rows[row, SCORE], rows[row, LABEL], slot
+            scores[n_written], labels[n_written], rows[row, OUTPUT_ROW] = rows[row, SCORE], rows[row, LABEL], slot
             n_written += 1
         for row in range(start, stop):
             for link in (JOINED, LENT):
                 if links[link, row] >= 0:
-                    origins[np.int64(rows[row, INPUT]), link] = rows[links[link, row], WEIGHT]
+                    box = int(rows[row, INPUT])
+                    input_links[box, link], input_weights[box, link] = (
+                        rows[links[link, row], OUTPUT_ROW],
+                        votes[row, link],
+                    )
         start = stop
     return n_written

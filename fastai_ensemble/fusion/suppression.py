@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..intrinsics import prefetch
-from ..native import kernel, subkernel
-from .index import AFTER, AROUND, Index, build, found, near, remove
-from .ranking import GROUP_START, JOINED
-from .table import RANK, SCORE, TINY, WEIGHT, X1, Z2, iou, prefetch_row
+from .._native.compiling import kernel, subkernel
+from .._native.intrinsics import prefetch
+from .index import AFTER, AROUND, Index, begin_group, build, found, near, remove
+from .ranking import JOINED
+from .table import BEST_OVERLAP, RANK, SCORE, TINY, WEIGHT_SUM, X1, Z2, iou, prefetch_row
 
 _CACHED = 4096
 """Up to so many boxes, a tournament stays in the cache."""
@@ -16,6 +16,7 @@ _CACHED = 4096
 def suppress(
     rows: np.ndarray,
     links: np.ndarray,
+    votes: np.ndarray,
     groups: np.ndarray,
     n_groups: int,
     index: Index,
@@ -24,29 +25,32 @@ def suppress(
 ) -> None:
     """NMS. If it `averages`, each box pulls the kept box that it overlaps most, by its score times that overlap."""
     for group in range(n_groups):
-        start, stop = groups[GROUP_START, group], groups[GROUP_START, group + 1]
+        start, stop = begin_group(index, groups, group)
         n_indexed = build(index, rows, links[JOINED], start, stop)
         for row in range(start, stop):
-            rows[row, SCORE], rows[row, WEIGHT] = -rows[row, RANK], iou_thr  # `WEIGHT`: the best overlap so far.
+            rows[row, SCORE], rows[row, BEST_OVERLAP] = -rows[row, RANK], iou_thr
         for kept in range(start, stop):
             if links[JOINED, kept] != kept:
                 continue
             for hit in range(near(index, rows, kept, iou_thr, n_indexed, AFTER)):
                 row = found(index, hit)
                 overlap = iou(rows, kept, row)
-                if overlap > rows[row, WEIGHT]:
-                    links[JOINED, row], rows[row, WEIGHT] = kept, overlap
+                if overlap > rows[row, BEST_OVERLAP]:
+                    links[JOINED, row], rows[row, BEST_OVERLAP], votes[row, JOINED] = kept, overlap, 0
                     if not averages:
                         remove(index, row)
         for row in range(start, stop if averages else start):
-            kept, share = links[JOINED, row], TINY + rows[row, SCORE]
+            kept, pull = links[JOINED, row], TINY + rows[row, SCORE]
             if kept == row:
-                rows[row, WEIGHT] = share  # For a kept box: the sum of its members' shares.
+                rows[row, WEIGHT_SUM] = pull
                 continue
-            share *= rows[row, WEIGHT]
-            rows[kept, WEIGHT] += share
+            pull *= rows[row, BEST_OVERLAP]
+            rows[kept, WEIGHT_SUM] += pull
             for column in range(X1, Z2):
-                rows[kept, column] += (rows[row, column] - rows[kept, column]) * share / rows[kept, WEIGHT]
+                rows[kept, column] += (rows[row, column] - rows[kept, column]) * pull / rows[kept, WEIGHT_SUM]
+        for row in range(start, stop if averages else start):
+            kept, pull = links[JOINED, row], TINY + rows[row, SCORE]
+            votes[row, JOINED] = pull * (1 if kept == row else rows[row, BEST_OVERLAP]) / rows[kept, WEIGHT_SUM]
 
 
 @subkernel
@@ -62,6 +66,7 @@ def _play(bracket: np.ndarray, entered: np.ndarray, node: int) -> None:
 def soft_suppress(
     rows: np.ndarray,
     links: np.ndarray,
+    votes: np.ndarray,
     groups: np.ndarray,
     n_groups: int,
     index: Index,
@@ -74,10 +79,10 @@ def soft_suppress(
     """Soft-NMS: Gaussian with a `sigma` above 0, else linear.
 
     A knock-out tournament finds the best box left, and a decayed box replays its matches only once it has won.
-    `bracket` and `entered` are room for twice the largest group: each match's winner, and the score it entered with.
+    `bracket` and `entered` are buffers of twice the largest group: each match's winner, and the score it entered with.
     """
     for group in range(n_groups):
-        start, stop = groups[GROUP_START, group], groups[GROUP_START, group + 1]
+        start, stop = begin_group(index, groups, group)
         n = build(index, rows, links[JOINED], start, stop)
         for row in range(start, stop):
             rows[row, SCORE] = entered[n + row - start] = -rows[row, RANK]

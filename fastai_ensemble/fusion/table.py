@@ -2,16 +2,20 @@
 
 import numpy as np
 
-from ..intrinsics import prefetch
-from ..native import subkernel
+from .._native.compiling import subkernel
+from .._native.intrinsics import prefetch
 
-GROUP, RANK, X1, Y1, Z1, X2, Y2, Z2, LABEL, SCORE, WEIGHT, SOURCE, INPUT = range(13)
+GROUP, RANK, X1, Y1, Z1, X2, Y2, Z2, LABEL, SCORE, SOURCE_WEIGHT, SOURCE, INPUT = range(13)
 """The columns, in the order that breaks ties, so that the order of the input decides nothing but among twins.
 
 `GROUP` is the label, or 0 where labels are ignored. `RANK` is minus the weighted score. Boxes of fewer than three
 dimensions span 0 to 1 in the others. A method leaves each fused box and its score in the row of its first member.
 """
 N_COLUMNS = 13
+BEST_OVERLAP = WEIGHT_SUM = OVERLAP_PENALTY = OUTPUT_ROW = SOURCE_WEIGHT
+"""Steps that need the source's weight no more keep their own values in its column, so that a row stays small."""
+SCORE_SUM = SCORE
+"""The paper's method sums a cluster's weighted scores there until the end."""
 AHEAD = 16
 """How many steps before its use a row is prefetched."""
 TINY = 1e-150
@@ -28,15 +32,15 @@ def prefetch_row(rows: np.ndarray, row: int) -> None:
 @subkernel
 def iou(rows: np.ndarray, a: int, b: int) -> float:
     """Intersection over union of two rows. Boxes without area overlap only their twins."""
-    shared = first = second = 1.0
+    common = first = second = 1.0
     for low in range(X1, X2):
         a_low, a_high, b_low, b_high = rows[a, low], rows[a, low + 3], rows[b, low], rows[b, low + 3]
         side = (a_high if a_high < b_high else b_high) - (a_low if a_low > b_low else b_low)
-        shared *= side if side > 0 else 0.0
+        common *= side if side > 0 else 0.0
         first *= a_high - a_low
         second *= b_high - b_low
     if first + second > 0:
-        return shared / (first + second - shared)
+        return common / (first + second - common)
     for column in range(X1, Z2 + 1):
         if rows[a, column] != rows[b, column]:
             return 0.0

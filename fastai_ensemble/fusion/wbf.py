@@ -3,16 +3,16 @@
 import numpy as np
 from numba import int64
 
-from ..native import kernel, subkernel
-from .index import AFTER, Index, build, found, near, remove
-from .ranking import GROUP_IMAGE, GROUP_START, JOINED, LENT
-from .sight import Sight
-from .table import LABEL, RANK, SCORE, SOURCE, TINY, WEIGHT, X1, X2, Y1, Y2, Z2, iou
+from .._native.compiling import kernel, subkernel
+from .index import AFTER, Index, begin_group, build, found, near, remove
+from .ranking import GROUP_IMAGE, JOINED, LENT
+from .table import LABEL, OVERLAP_PENALTY, RANK, SCORE, SOURCE, TINY, X1, X2, Y1, Y2, Z2, iou
+from .visibility import Visibility
 
 
 @subkernel
-def _could_see(sight: Sight, rows: np.ndarray, row: int, source: int, image: int) -> bool:
-    windows, starts, _ = sight
+def _could_see(visibility: Visibility, rows: np.ndarray, row: int, source: int, image: int) -> bool:
+    windows, starts, _ = visibility
     if not len(starts) or starts[source, image] == starts[source, image + 1]:
         return True
     for window in range(starts[source, image], starts[source, image + 1]):
@@ -23,17 +23,21 @@ def _could_see(sight: Sight, rows: np.ndarray, row: int, source: int, image: int
 
 
 @subkernel
-def _average(rows: np.ndarray, voters: np.ndarray, shares: np.ndarray, n: int, mean: int) -> None:
-    """Put the mean of the `n` voters' boxes in row `mean`, as offsets from the first, which keeps twins exact."""
+def _average(rows: np.ndarray, voters: np.ndarray, pulls: np.ndarray, n: int, mean: int) -> float:
+    """Put the mean of the `n` voters' boxes in row `mean`, and return the sum of their `pulls`.
+
+    It is taken as offsets from the first, which keeps twins exact.
+    """
     total = 0.0
     for slot in range(n):
-        total += shares[slot]
+        total += pulls[slot]
     for column in range(X1, Z2):
         first, offset = rows[voters[0], column], 0.0
         for slot in range(1, n):
-            offset += shares[slot] * (rows[voters[slot], column] - first)
+            offset += pulls[slot] * (rows[voters[slot], column] - first)
         rows[mean, column] = first + offset / total
     rows[mean, Z2] = 1
+    return total
 
 
 @subkernel
@@ -41,53 +45,55 @@ def _decay_overlaps(index: Index, rows: np.ndarray, links: np.ndarray, start: in
     """Lower each fused box by its overlaps with better ones."""
     n = build(index, rows, links[JOINED], start, stop)
     for row in range(start, stop):
-        rows[row, WEIGHT] = 0  # From here on, the sum of those overlaps squared.
+        rows[row, OVERLAP_PENALTY] = 0
     for row in range(start, stop):
         if links[JOINED, row] == row:
             for hit in range(near(index, rows, row, 0.0, n, AFTER)):
                 other = found(index, hit)
                 if rows[other, SCORE] != rows[row, SCORE]:
                     overlap = iou(rows, row, other)
-                    rows[other if rows[other, SCORE] < rows[row, SCORE] else row, WEIGHT] += overlap * overlap
+                    rows[other if rows[other, SCORE] < rows[row, SCORE] else row, OVERLAP_PENALTY] += overlap * overlap
     for row in range(start, stop):
-        if rows[row, WEIGHT]:
-            rows[row, SCORE] *= np.exp(-decay * rows[row, WEIGHT])
+        if rows[row, OVERLAP_PENALTY]:
+            rows[row, SCORE] *= np.exp(-decay * rows[row, OVERLAP_PENALTY])
 
 
 @kernel
 def weighted_fusion(
     rows: np.ndarray,
     links: np.ndarray,
+    votes: np.ndarray,
     groups: np.ndarray,
     n_groups: int,
     index: Index,
     weights: np.ndarray,
-    sight: Sight,
+    visibility: Visibility,
     voters: np.ndarray,
     values: np.ndarray,
     iou_thr: float,
     vote_thr: float,
-    sharpness: int,
+    sharpness: float,
     strictness: float,
     doubt: float,
     decay: float,
 ) -> None:
-    """Fuse each group. `voters` and `values` are `[2, sources]` room, and the last row of `rows` is spare."""
-    knows, mean = sight[2], len(rows) - 1
-    cluster, slot_of_source, shares, overlaps = voters[0], voters[1], values[0], values[1]
+    """Fuse each group. `voters` and `values` are `[2, sources]` buffers, and the last row of `rows` is spare."""
+    knows, mean = visibility[2], len(rows) - 1
+    whole_power = int64(sharpness)  # Far faster than a float's.
+    cluster, slot_of_source, pulls, overlaps = voters[0], voters[1], values[0], values[1]
     for source in range(len(weights)):
         slot_of_source[source] = -1
     for group in range(n_groups):
-        image, start, stop = groups[GROUP_IMAGE, group], groups[GROUP_START, group], groups[GROUP_START, group + 1]
+        image, (start, stop) = groups[GROUP_IMAGE, group], begin_group(index, groups, group)
         for row in range(start, stop):
-            if not _could_see(sight, rows, row, int64(rows[row, SOURCE]), image):
+            if not _could_see(visibility, rows, row, int64(rows[row, SOURCE]), image):
                 links[JOINED, row] = -1  # Cut by the border of a tile.
         n_indexed = build(index, rows, links[JOINED], start, stop)
         for seed in range(start, stop):
             if links[JOINED, seed] != seed:
                 continue
             # Each other source sends the box with the best product of overlap and score.
-            n, cluster[0], shares[0], overlaps[0] = 1, seed, np.inf, 1
+            n, cluster[0], pulls[0], overlaps[0] = 1, seed, np.inf, 1
             slot_of_source[int64(rows[seed, SOURCE])] = 0
             for hit in range(near(index, rows, seed, vote_thr, n_indexed, AFTER)):
                 row = found(index, hit)
@@ -97,32 +103,33 @@ def weighted_fusion(
                 slot, merit = slot_of_source[source], overlap * (rows[row, SCORE] + TINY)
                 if slot < 0:
                     slot, n = n, n + 1
-                elif merit < shares[slot] or (merit == shares[slot] and row > cluster[slot]):
+                elif merit < pulls[slot] or (merit == pulls[slot] and row > cluster[slot]):
                     continue
-                slot_of_source[source], cluster[slot], shares[slot], overlaps[slot] = slot, row, merit, overlap
+                slot_of_source[source], cluster[slot], pulls[slot], overlaps[slot] = slot, row, merit, overlap
 
             # The mean by score, then again by score and by agreement with that first mean.
             for slot in range(n):
-                shares[slot] = TINY - rows[cluster[slot], RANK]
-            _average(rows, cluster, shares, n, mean)
+                pulls[slot] = TINY - rows[cluster[slot], RANK]
+            total = _average(rows, cluster, pulls, n, mean)
             if n > 1:
                 for slot in range(n):
-                    shares[slot] *= (iou(rows, mean, cluster[slot]) + 1e-3) ** sharpness
-                _average(rows, cluster, shares, n, mean)
+                    agreement = iou(rows, mean, cluster[slot]) + 1e-3
+                    pulls[slot] *= agreement**whole_power if whole_power == sharpness else agreement**sharpness
+                total = _average(rows, cluster, pulls, n, mean)
 
             support = electorate = 0.0
             for slot in range(n):
                 row = cluster[slot]
                 support -= rows[row, RANK] * iou(rows, mean, row)
-                if overlaps[slot] > iou_thr:
-                    links[JOINED, row] = seed
+                if overlaps[slot] > iou_thr or not slot:
+                    links[JOINED, row], votes[row, JOINED] = seed, pulls[slot] / total
                     remove(index, row)
-                elif slot:  # A near miss has voted, and stays as a runner-up.
-                    links[LENT, row] = seed
-            label = int64(rows[seed, LABEL])
+                else:  # A near miss has voted, and stays as a runner-up.
+                    links[LENT, row], votes[row, LENT] = seed, pulls[slot] / total
+            label = min(int64(rows[seed, LABEL]), knows.shape[1] - 1)
             for source in range(len(weights)):
                 knows_label = not len(knows) or knows[source, label]
-                if slot_of_source[source] >= 0 or (knows_label and _could_see(sight, rows, mean, source, image)):
+                if slot_of_source[source] >= 0 or (knows_label and _could_see(visibility, rows, mean, source, image)):
                     electorate += weights[source]
                 slot_of_source[source] = -1
 

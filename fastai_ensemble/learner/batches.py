@@ -1,43 +1,66 @@
 """Converting between fastai's batches and what detectors take."""
 
-from typing import Any
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from fastai.data.transforms import Normalize
 from torch import Tensor
 
 from ..adapters import Stats
 from ..adapters.base import Target
-from ..data.source import transforms_of
+from ..data.internals import Loader, transforms_of
 from ..detections.vocab import first_class, match_names
 
 
-def batch_targets(
-    images: Tensor, boxes: Tensor, labels: Tensor, vocab: list[str] | None, own_vocab: list[str] | None = None
-) -> list[Target]:
-    """Each image's boxes in pixels, less the padding rows and the boxes that augmentation pushed out of the frame.
+def label_table(
+    vocab: list[str] | None, own_vocab: list[str] | None = None, class_of_label: np.ndarray | None = None
+) -> Tensor | None:
+    """From the labels of a batch, which index `own_vocab`, to those of `vocab` by name, and on to a model's classes.
 
-    Labels that index the batch's `own_vocab` are matched to `vocab` by name, and dropped where it lacks them.
+    Returns `[len(own_vocab)]` numbers that are -1 for padding and for what has no match, or `None` without a vocab.
+    """
+    if vocab is None:
+        return None
+    labels = np.arange(len(vocab)) if own_vocab in (None, vocab) else np.array(match_names(own_vocab or [], vocab))
+    table = labels if class_of_label is None else class_of_label[labels]
+    return torch.from_numpy(np.where(labels >= first_class(vocab), table, -1))
+
+
+def batch_targets(images: Tensor, boxes: Tensor, labels: Tensor, table: Tensor | None) -> list[Target]:
+    """Each image's boxes in pixels, less the padding rows and the boxes that augmentation pushed out of the image.
+
+    Args:
+        boxes: `[B, N, 4]` in fastai's [-1, 1].
+        labels: `[B, N]`, to be put through `table`, which is a `label_table`.
     """
     height, width = images.shape[-2:]
-    boxes, labels = boxes.as_subclass(Tensor).float(), labels.as_subclass(Tensor).long()
-    boxes = (boxes.clamp(-1, 1) + 1) / 2 * boxes.new_tensor([width, height, width, height])
-    if vocab is not None and own_vocab not in (None, vocab):
-        labels = labels.new_tensor(match_names(own_vocab or [], vocab))[labels]
-    kept = (labels >= first_class(vocab)) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
-    return [{"boxes": own[keep], "labels": names[keep]} for own, names, keep in zip(boxes, labels, kept)]
+    corners, labels = (boxes.as_subclass(Tensor).float().clamp(-1, 1) + 1) / 2, labels.as_subclass(Tensor).long()
+    corners[..., 0::2] *= width
+    corners[..., 1::2] *= height
+    labels = labels if table is None else table.to(labels.device)[labels]
+    kept = (labels >= 0) & (corners[..., 2:] > corners[..., :2]).all(-1)
+    # The kept rows go first, so that the host waits for the device once, and not for a mask on each image.
+    order = (~kept).to(torch.uint8).argsort(dim=1, stable=True)
+    corners, labels = corners.take_along_dim(order[..., None], 1), labels.take_along_dim(order, 1)
+    return [{"boxes": own[:n], "labels": names[:n]} for own, names, n in zip(corners, labels, kept.sum(1).tolist())]
 
 
-def renormalize(images: Tensor, loader: Any, stats: Stats | None) -> Tensor:
-    """`images` from `loader`, normalised by `stats` in place of the loader's own. `None` leaves them."""
-    if stats is None:
-        return images
-    mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in stats)
+def renormalizer(loader: Loader, stats: Stats | None) -> Callable[[Tensor], Tensor]:
+    """What normalises `[B, C, H, W]` images from `loader` by `stats` in place of its own. `None` leaves them."""
+    mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in stats or ((0.0,), (1.0,)))
     gain, bias = 1 / std, -mean / std
-    for tfm in transforms_of(loader, "after_batch"):
+    for tfm in transforms_of(loader, "after_batch") if stats else ():
         if isinstance(tfm, Normalize):
             own_mean, own_std = (torch.as_tensor(value).as_subclass(Tensor).cpu() for value in (tfm.mean, tfm.std))
             gain, bias = gain * own_std, bias + gain * own_mean
-    if (gain - 1).abs().max() < 1e-6 and bias.abs().max() < 1e-6:
-        return images
-    return torch.addcmul(bias.to(images), images, gain.to(images))
+    is_same = bool((gain - 1).abs().max() < 1e-6 and bias.abs().max() < 1e-6)
+
+    def renormalize(images: Tensor) -> Tensor:
+        nonlocal gain, bias
+        if is_same:
+            return images
+        gain, bias = gain.to(images.device), bias.to(images.device)  # A copy on the first batch only.
+        return torch.addcmul(bias.to(images.dtype), images, gain.to(images.dtype))
+
+    return renormalize

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import pandas as pd
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastcore.basics import PrettyString
@@ -12,10 +13,11 @@ from fastcore.meta import delegates
 from torch import nn
 
 from ..adapters import Decode, Stats
-from ..detections import Detections, DetectionSet
-from ..evaluation import mean_ap
-from ..views import SingleView
-from .inference import DetectorSettings, Inference, detector_of, run_views
+from ..data.internals import Loader
+from ..data.items import Item, Items
+from ..detections import Detections, mean_ap
+from .inference import DetectorSettings, Inference, Predictions, detector_of
+from .runs import Errors
 from .training import DetectionCallback, backbone_and_head, model_loss
 from .validation import PlainDetections
 
@@ -26,40 +28,50 @@ class DetectionLearner(Learner):
     detector_settings: DetectorSettings
 
     def get_preds(
-        self, ds_idx: int = 1, dl: Any = None, items: Any = None, reorder: bool = True
-    ) -> tuple[DetectionSet, DetectionSet | None]:
+        self,
+        ds_idx: int = 1,
+        dl: Loader = None,
+        items: Items | None = None,
+        reorder: bool = True,
+        errors: Errors = "raise",
+    ) -> Predictions:
         """`(preds, targs)` for `items`, `dl` or the loader `ds_idx`: what `tta_wbf` gives, without augmentation.
 
         They are in the items' order, whatever `reorder` is.
         """
-        (preds,), targs = run_views(self, ds_idx, dl, items, [SingleView()], None)
-        return preds, targs
+        inference = Inference(self, ds_idx, dl, items)
+        outcome = inference.run.run_all(errors)
+        (preds,), targs = inference.as_sets(outcome)
+        return outcome.deliver((preds, targs))
 
     def summary(self) -> str:
         """The parameters of each part of the model. fastai's table of layers cannot follow a detector's outputs."""
-        lines = [f"{type(self.model).__name__:30}{'parameters':>14}{'trainable':>14}"]
-        for name, part in [*self.model.named_children(), ("total", self.model)]:
-            sizes = [(weights.numel(), weights.requires_grad) for weights in part.parameters()]
-            lines.append(f"{name:30}{sum(n for n, _ in sizes):>14,}{sum(n for n, trains in sizes if trains):>14,}")
-        return PrettyString("\n".join(lines))
+        rows = {
+            name: [
+                sum(one.numel() for one in part.parameters() if one.requires_grad or is_all) for is_all in (True, False)
+            ]
+            for name, part in [*self.model.named_children(), ("total", self.model)]
+        }
+        table = pd.DataFrame(rows, ["parameters", "trainable"]).T.rename_axis(columns=type(self.model).__name__)
+        return PrettyString(table.map("{:,}".format).to_string())
 
-    def tta(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def tta(self, *args: object, **kwargs: object) -> NoReturn:
         """Not for detectors: see `tta_wbf`."""
         raise TypeError("`tta` averages class scores, which a detector's boxes cannot be; call `tta_wbf`")
 
-    def predict(self, item: Any) -> Detections:
+    def predict(self, item: Item) -> Detections:
         """The detections in one file, PIL image or array, in its own pixels and sorted by score."""
-        (preds,), _ = Inference(self, self.dls.valid, [item], [SingleView()], None).run_some([0])
+        (preds,), _ = Inference(self, items=[item]).sources_of([0])
         return preds[0]
 
     def show_results(
-        self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, **kwargs: Any
+        self, ds_idx: int = 1, dl: Loader = None, max_n: int = 9, shuffle: bool = True, **kwargs: object
     ) -> None:
         """Draw the predictions on `max_n` images, and the truth dashed. `kwargs` go to `DetectionSet.show`."""
-        inference = Inference(self, self.dls[ds_idx] if dl is None else dl, None, [SingleView()], None)
-        n_images = len(inference.source)
+        inference = Inference(self, ds_idx, dl)
+        n_images = len(inference.run.source)
         indices = random.sample(range(n_images), min(max_n, n_images)) if shuffle else range(n_images)[:max_n]
-        (preds,), targs = inference.run_some(indices)
+        (preds,), targs = inference.sources_of(indices)
         preds.show(targs, max_n=max_n, **kwargs)
 
 

@@ -1,26 +1,32 @@
 """Several learners on the same images, with their classes matched by name."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Unpack
 
+import numpy as np
 from fastai.learner import Learner
 from fastcore.meta import delegates
 
-from ..data.source import image_inputs
+from ..data.items import Items, image_inputs
 from ..detections import DetectionSet
 from ..detections.alignment import shared_catalog
 from ..detections.vocab import BACKGROUND, joint_vocab
 from ..fusion import check_options, fuse
-from ..fusion.options import as_weights
+from ..fusion.options import OptionsBeyondWeights, as_weights
 from ..views import SingleView, as_views
-from .inference import Sources, run_views
+from .inference import Inference, Predictions, Sources
+from .runs import Errors
+
+ViewsOfEach = Iterable[SingleView] | Sequence[Iterable[SingleView] | None] | None
+"""The views for all learners, or a list with those of each."""
 
 
-def _views_per_learner(learners: Sequence[Learner], views: Any) -> list[list[SingleView]]:
+def _views_per_learner(learners: Sequence[Learner], views: ViewsOfEach) -> list[list[SingleView]]:
     if isinstance(learners, Learner) or not len(learners) or not all(isinstance(one, Learner) for one in learners):
         raise TypeError("`learners` must be a list of fastai `Learner`s")
     if not isinstance(views, list | tuple) or all(isinstance(view, SingleView) for view in views):
-        return [as_views(views)] * len(learners)
+        return [as_views(views)] * len(learners)  # type: ignore[arg-type]
     if len(views) != len(learners):
         raise ValueError(f"`views` has {len(views)} entries for {len(learners)} learners; pass one `Views` for each")
     return [as_views(own) for own in views]
@@ -32,34 +38,59 @@ def _joint_vocab(sets: Sequence[DetectionSet]) -> list[str]:
     return joint_vocab([BACKGROUND], [one.vocab or [] for one in sets])
 
 
-def ensemble_preds(learners: Sequence[Learner], items: Any = None, views: Any = None) -> Sources:
+def _joined(runs: list[tuple[list[int], list[DetectionSet]]], targs: DetectionSet | None) -> Sources:
+    """Each learner's finished images and sources, as sources of the images that all finished, in one vocab."""
+    common = sorted(set.intersection(*(set(indices) for indices, _ in runs)))
+    vocab = _joint_vocab([source for _, own in runs for source in own])
+
+    def aligned(one: DetectionSet, indices: list[int]) -> DetectionSet:
+        return (one if indices == common else one[np.searchsorted(indices, common)]).with_vocab(vocab)
+
+    sources = [aligned(source, indices) for indices, own in runs for source in own]
+    # The others ran on what the first learner's items stand for, so only it knows the items and their ids.
+    unnamed = [one.with_catalog(replace(one.catalog, items=None, image_ids=None)) for one in sources[1:]]
+    skipped = {one.reason: one for _, own in runs for one in own[0].catalog.skipped}
+    catalog = replace(shared_catalog([sources[0], *unnamed]), skipped=tuple(skipped.values()))
+    if targs is not None:
+        targs = aligned(targs, runs[0][0])
+        targs = targs.with_catalog(replace(targs.catalog, known_labels=None, skipped=catalog.skipped))
+    return [
+        one.with_catalog(replace(catalog, known_labels=one.catalog.known_labels, view=one.view)) for one in sources
+    ], targs
+
+
+def ensemble_preds(
+    learners: Sequence[Learner], items: Items | None = None, views: ViewsOfEach = None, errors: Errors = "raise"
+) -> Sources:
     """`tta_preds` for several learners: `(sources, targs)`, with a set for each view of each, all in one vocab.
 
     The arguments are those of `ensemble_wbf`.
     """
     per_learner = _views_per_learner(learners, views)
     items = list(items) if isinstance(items, Iterator) else items
-    sources, targs = run_views(learners[0], 1, None, items, per_learner[0], None)
-    # The first learner's validation images stand for all, since the others may have split theirs otherwise.
-    items = image_inputs(learners[0].dls[1].dataset) if items is None else items
-    for learn, own_views in zip(learners[1:], per_learner[1:]):
-        own_sources, _ = run_views(learn, 1, None, items, own_views, None)
-        sources += [source.described(items=None, image_ids=None) for source in own_sources]
-    vocab = _joint_vocab(sources)
-    sources = [source.with_vocab(vocab) for source in sources]
-    targs = None if targs is None else targs.with_vocab(vocab).described(known_labels=None)
-    facts = {name: value for name, value in vars(shared_catalog(sources)).items() if name != "known_labels"}
-    return [source.described(**facts) for source in sources], targs
+    runs: list[tuple[list[int], list[DetectionSet]]] = []
+    targs = None
+    for learn, own_views in zip(learners, per_learner):
+        inference = Inference(learn, items=items, views=own_views)
+        outcome = inference.run.run_all(errors)
+        sources, own_targs = inference.as_sets(outcome)
+        targs = targs if runs else own_targs
+        runs.append(([index for index, _ in outcome.finished], sources))
+        outcome.deliver(([source for _, own in runs for source in own], targs))
+        # The first learner's validation images stand for all, since the others may have split theirs otherwise.
+        items = image_inputs(learners[0].dls[1].dataset) if items is None else items
+    return _joined(runs, targs)
 
 
 @delegates(fuse, but=["sources"])
 def ensemble_wbf(
     learners: Sequence[Learner],
-    items: Any = None,
-    views: Any = None,
+    items: Items | None = None,
+    views: ViewsOfEach = None,
     weights: Iterable[float] | None = None,
-    **kwargs: Any,
-) -> tuple[DetectionSet, DetectionSet | None]:
+    errors: Errors = "raise",
+    **kwargs: Unpack[OptionsBeyondWeights],
+) -> Predictions:
     """`tta_wbf` for several learners, each through its own loader, as `(preds, targs)`.
 
     Classes are matched by name, and a model does not vote against a class that it does not know.
@@ -68,8 +99,10 @@ def ensemble_wbf(
         learners: The learners. The result has the first one's vocab, followed by the classes that the others add.
         items: The images. By default, the first learner's validation set, which gives `targs` too.
         views: The views for all, or a list with a `Views` for each learner.
-        weights: One for each learner, shared out among its views; or one for each source of `ensemble_preds`, as
+        weights: One for each learner, divided among its views; or one for each source of `ensemble_preds`, as
             `tune_fusion` gives them. By default the learners count equally.
+        errors: As in `tta_wbf`. An image that one learner skips is left out for all. An error's `results` are unfused:
+            `(sources, targs)`, in which the last learner's sources end where it stopped.
         kwargs: The other options of `fuse`.
     """
     per_learner = _views_per_learner(learners, views)
@@ -78,5 +111,5 @@ def ensemble_wbf(
     if len(weights) == len(counts):
         weights = [weight / n for weight, n in zip(as_weights(weights, len(counts)), counts) for _ in range(n)]
     check_options(sum(counts), weights=weights, **kwargs)
-    sources, targs = ensemble_preds(learners, items, per_learner)
+    sources, targs = ensemble_preds(learners, items, per_learner, errors)
     return fuse(sources, weights=weights, **kwargs), targs

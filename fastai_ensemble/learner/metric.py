@@ -1,18 +1,31 @@
 """Mean average precision as a fastai metric."""
 
 from dataclasses import fields
-from typing import Any
 
 from fastai.learner import Learner, Metric
 
+from ..adapters import InvalidOutput
+from ..data.internals import count_unpadded, is_sharded
 from ..data.labelling import vocab_in
 from ..detections import Detections, DetectionSet
-from ..distributed import count_unpadded, gather, is_sharded
-from ..evaluation import MAX_DETS, MeanAPResult, has_objects, mean_ap
-from .batches import batch_targets
+from ..detections.evaluation import MAX_DETS, MeanAPResult, has_objects, mean_ap
+from ..distributed import gather
+from .batches import batch_targets, label_table
 from .inference import detector_of
 
 _FIGURES = [field.name for field in fields(MeanAPResult) if field.type is float]
+
+
+def _in_batch_pixels(learn: Learner) -> tuple[list[Detections], DetectionSet]:
+    """The predictions and the truth of a learner of the user's own making."""
+    detector, images = detector_of(learn), learn.xb[0]
+    preds = []
+    for found in detector.split(learn.pred, images):
+        if isinstance(found, InvalidOutput):
+            raise found
+        preds.append(Detections.wrap(found.columns, vocab=detector.vocab))
+    boxes, labels = learn.yb[0].cpu(), learn.yb[1].cpu()
+    return preds, DetectionSet(batch_targets(images, boxes, labels, label_table(detector.vocab, vocab_in(learn.dl))))
 
 
 class MeanAP(Metric):
@@ -36,21 +49,14 @@ class MeanAP(Metric):
     def accumulate(self, learn: Learner) -> None:
         if learn.training:
             return
-        if isinstance(learn.pred, DetectionSet):
-            preds, targs = learn.pred, learn.y
-        else:  # A learner of the user's own making, with boxes in the batch's pixels.
-            detector = detector_of(learn)
-            preds = detector.decode(learn.pred, learn.xb[0])
-            targs = DetectionSet(
-                batch_targets(learn.xb[0], learn.yb[0], learn.yb[1], detector.vocab, vocab_in(learn.dl))
-            )
+        preds, targs = (learn.pred, learn.y) if isinstance(learn.pred, DetectionSet) else _in_batch_pixels(learn)
         self._is_partial = is_sharded(learn.dl)
         self._pairs += list(zip(preds, targs))[: count_unpadded(learn.dl, len(preds))]
 
     @property
     def value(self) -> float | None:
         if self._is_partial:
-            self._pairs, self._is_partial = [pair for share in gather(self._pairs) for pair in share], False
+            self._pairs, self._is_partial = [pair for shard in gather(self._pairs) for pair in shard], False
         preds, targs = (DetectionSet(pair[side] for pair in self._pairs) for side in (0, 1))
         return getattr(mean_ap(preds, targs, self.max_dets), self.figure) if has_objects(targs) else None
 
@@ -58,5 +64,5 @@ class MeanAP(Metric):
     def name(self) -> str:
         return "mean_ap" if self.figure == "map" else self.figure
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_pairs": [], "_is_partial": False}

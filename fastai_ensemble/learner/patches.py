@@ -1,33 +1,38 @@
 """The methods that every `Learner` gains."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Unpack
 
 from fastai.learner import Learner
 from fastcore.basics import patch
 from fastcore.meta import delegates
 
 from ..adapters import Decode
-from ..detections import DetectionSet
-from ..fusion import check_options, fuse
+from ..data.internals import Loader
+from ..data.items import Items
+from ..fusion import FuseOptions, check_options, fuse
 from ..views import SingleView, as_views
-from .inference import run_views
+from .inference import Inference, Predictions, Sources
+from .runs import Errors
 
 
 @patch
 def tta_preds(
     self: Learner,
     ds_idx: int = 1,
-    dl: Any = None,
-    items: Any = None,
+    dl: Loader = None,
+    items: Items | None = None,
     views: Iterable[SingleView] | None = None,
     decode: Decode | None = None,
-) -> tuple[list[DetectionSet], DetectionSet | None]:
+    errors: Errors = "raise",
+) -> Sources:
     """Detect on each view of each image, and return `(sources, targs)` with one unfused `DetectionSet` per view.
 
     The arguments are those of `tta_wbf`. Pass the sources to `fuse`, `tune_fusion` or `compare_fusion`.
     """
-    return run_views(self, ds_idx, dl, items, views, decode)
+    inference = Inference(self, ds_idx, dl, items, views, decode)
+    outcome = inference.run.run_all(errors)
+    return outcome.deliver(inference.as_sets(outcome))
 
 
 @patch
@@ -35,12 +40,13 @@ def tta_preds(
 def tta_wbf(
     self: Learner,
     ds_idx: int = 1,
-    dl: Any = None,
-    items: Any = None,
+    dl: Loader = None,
+    items: Items | None = None,
     views: Iterable[SingleView] | None = None,
     decode: Decode | None = None,
-    **kwargs: Any,
-) -> tuple[DetectionSet, DetectionSet | None]:
+    errors: Errors = "raise",
+    **kwargs: Unpack[FuseOptions],
+) -> Predictions:
     """Detect with test-time augmentation, merge the views by weighted boxes fusion, and return `(preds, targs)`.
 
     Both are `DetectionSet`s in the items' order and the original images' pixels. `targs` is `None` without labels.
@@ -51,9 +57,13 @@ def tta_wbf(
         items: New images to run on instead: files, PIL images or arrays.
         views: A `Views` or a list of `SingleView`s. The default is three scales, each plain and mirrored.
         decode: For a model whose output is not understood: `decode(output, images)` gives a list of `Detections`.
+        errors: `'skip'` leaves out images that cannot be read or give NaN, and lists them in `preds.skipped`. With
+            `'raise'`, the error names the image, and its `results` hold `(preds, targs)` for those that were finished.
         kwargs: The options of `fuse`. `weights` has one entry per view.
     """
     views = as_views(views)
     check_options(len(views), **kwargs)
-    sources, targs = run_views(self, ds_idx, dl, items, views, decode)
-    return fuse(sources, **kwargs), targs
+    inference = Inference(self, ds_idx, dl, items, views, decode)
+    outcome = inference.run.run_all(errors)
+    sources, targs = inference.as_sets(outcome)
+    return outcome.deliver((fuse(sources, **kwargs), targs))

@@ -1,24 +1,27 @@
 """Training a detector on fastai's batches. Exported learners refer to these by name."""
 
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from fastai.callback.core import Callback
 from fastai.vision.augment import DihedralItem, FlipItem, RandomResizedCropGPU
 from torch import Tensor, nn
 
-from ..adapters import adapt
+from ..adapters import Detector, adapt
+from ..data.internals import Loader, transforms_of, unsharded
 from ..data.labelling import vocab_in
-from ..data.source import transforms_of
-from ..distributed import unsharded
-from .batches import batch_targets, renormalize
-from .inference import detector_of
+from .batches import batch_targets, label_table, renormalizer
+from .inference import detector_of, stats_of
 
 
-def model_loss(pred: Any, *targets: Tensor) -> Tensor:
+def model_loss(pred: object, *targets: Tensor) -> Tensor:
     """The loss function of a model that computes its own, which `DetectionCallback` leaves in `learn.pred`."""
-    return pred if isinstance(pred, Tensor) and pred.ndim == 0 else torch.tensor(torch.nan)
+    return pred if isinstance(pred, Tensor) and pred.ndim == 0 else no_loss(targets[0])
+
+
+def no_loss(like: Tensor) -> Tensor:
+    """What stands for the loss of a model that has none. NCCL can gather it only on the device of `like`."""
+    return torch.full((), torch.nan, device=like.device)
 
 
 def backbone_and_head(model: nn.Module) -> list[list[nn.Parameter]]:
@@ -29,7 +32,7 @@ def backbone_and_head(model: nn.Module) -> list[list[nn.Parameter]]:
     return [group for group in groups if group]
 
 
-def _check_transforms(loader: Any) -> None:
+def _check_transforms(loader: Loader) -> None:
     """Refuse the fastai transforms that would silently train on wrong boxes."""
     for tfm in transforms_of(loader, "after_item") + transforms_of(loader, "after_batch"):
         if isinstance(tfm, RandomResizedCropGPU):
@@ -45,42 +48,55 @@ class DetectionCallback(Callback):
     """Hands the model its images, normalised once, and its targets, and takes the loss from its output."""
 
     order = 9.5  # After `CastToTensor`, and before `MixedPrecision` casts an output that holds more than tensors.
-    _stateattrs = ("detector", "contexts")
+    _stateattrs = ("detector", "contexts", "renormalize", "classes")
+    detector: Detector
 
     def _init_state(self) -> None:
-        self.detector: Any = None
         self.contexts = ExitStack()
 
     def __init__(self) -> None:
         self._init_state()
 
-    def before_fit(self) -> None:
+    def _begin_pass(self) -> None:
         self.contexts.close()
-        self.detector = detector_of(self.learn)
+        self.detector = detector = detector_of(self.learn)
+        self.renormalize = renormalizer(unsharded(self.dl), stats_of(self.learn, detector))
+        classes = label_table(detector.vocab, vocab_in(self.dl), detector.class_of_label())
+        self.classes = None if classes is None else classes.to(next(self.model.parameters()).device)
+
+    def before_validate(self) -> None:
+        self._begin_pass()
 
     def before_train(self) -> None:
+        self._begin_pass()
         _check_transforms(unsharded(self.dl))
-        if self.loss_func is model_loss and not self.detector.has_loss:
+        detector = self.detector
+        if self.loss_func is model_loss and not detector.has_loss:
             raise ValueError(
-                f"{type(self.detector.model).__name__} gives no loss as torchvision's and transformers' detectors do; "
+                f"{type(detector.model).__name__} gives no loss as torchvision's and transformers' detectors do; "
                 "to train it, pass `loss_func=`, a function of its output and the batch's boxes and labels"
             )
-        known, vocab = self.detector.known_labels(), self.detector.vocab
+        known = detector.known_labels(detector.label_of_class)
         if known is not None:
-            missing = [name for label, name in enumerate(vocab) if label and label not in known]
+            missing = [name for label, name in enumerate(detector.vocab or ()) if label and label not in known]
             raise ValueError(f"the model has no output for the classes {missing}; give it a new head to train on them")
 
     def _computes_loss(self) -> bool:
         return self.loss_func is model_loss and self.detector.has_loss and bool(self.yb)
 
     def before_batch(self) -> None:
-        images = renormalize(self.xb[0], unsharded(self.dl), self.detector.stats)
+        images = self.renormalize(self.xb[0])
         self.learn.xb = (images,)
-        if self._computes_loss():
-            targets = batch_targets(images, self.yb[0], self.yb[1], self.detector.vocab, vocab_in(self.dl))
-            self.learn.xb = self.detector.loss_inputs(images, targets)
-            if not self.training:
-                self.contexts.enter_context(self.detector.validation_loss_mode())
+        if not self._computes_loss():
+            return
+        if isinstance(self.model, nn.DataParallel):
+            raise ValueError(
+                "`parallel_ctx` divides the images among the GPUs, but not the list of their targets, so each would "
+                "train on other images' boxes; use `distrib_ctx`"
+            )
+        self.learn.xb = self.detector.loss_inputs(images, batch_targets(images, self.yb[0], self.yb[1], self.classes))
+        if not self.training:
+            self.contexts.enter_context(self.detector.validation_loss_mode())
 
     def after_pred(self) -> None:
         self.contexts.close()

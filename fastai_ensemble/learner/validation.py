@@ -1,19 +1,20 @@
 """Callbacks that show a learner's metrics the detections and targets of the original images."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Unpack
 
-import torch
 from fastai.callback.core import Callback
 from fastai.learner import Recorder
 from fastai.torch_core import find_bs
 from fastcore.meta import delegates
 
 from ..adapters import Decode
-from ..distributed import shard_start
-from ..fusion import check_options, fuse
+from ..data.internals import has_callback, is_sharded, shard_start
+from ..distributed import any_failure
+from ..fusion import FuseOptions, check_options, fuse
 from ..views import SingleView, as_views
 from .inference import Inference
+from .training import no_loss
 
 
 class _OriginalPixels(Callback):
@@ -26,7 +27,7 @@ class _OriginalPixels(Callback):
     _stateattrs = ("inference",)
     tta_views: list[SingleView]
     tta_decode: Decode | None = None
-    fusion: dict[str, Any]
+    fusion: FuseOptions
 
     def is_needed(self) -> bool:
         return True
@@ -38,12 +39,21 @@ class _OriginalPixels(Callback):
     def after_batch(self) -> None:
         if not self.is_needed():
             return
+        error = None
+        try:
+            self._replace_batch()
+        except Exception as caught:
+            error = caught
+        if error := any_failure(error) if is_sharded(self.dl) else error:
+            raise error
+
+    def _replace_batch(self) -> None:
         if self.inference is None:
-            self.inference = Inference(self.learn, self.dl, None, self.tta_views, self.tta_decode)
+            self.inference = Inference(self.learn, dl=self.dl, views=self.tta_views, decode=self.tta_decode)
         start, n_images = shard_start(self.dl) + self.n_done, find_bs(self.xb)
         self.n_done += n_images
-        indices = [index % len(self.inference.source) for index in range(start, start + n_images)]
-        sources, targs = self.inference.run_some(indices)
+        n_all = len(self.inference.run.source)
+        sources, targs = self.inference.sources_of(index % n_all for index in range(start, start + n_images))
         self.learn.pred, self.learn.yb = fuse(sources, **self.fusion), () if targs is None else (targs,)
 
     def after_validate(self) -> None:
@@ -58,17 +68,19 @@ class WBFCallback(_OriginalPixels):
     """
 
     @delegates(fuse, but=["sources"])
-    def __init__(self, views: Iterable[SingleView] | None = None, decode: Decode | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, views: Iterable[SingleView] | None = None, decode: Decode | None = None, **kwargs: Unpack[FuseOptions]
+    ) -> None:
         self.tta_views, self.tta_decode, self.fusion = as_views(views), decode, kwargs
         check_options(len(self.tta_views), **kwargs)
 
     def is_needed(self) -> bool:
-        return "gather_preds" not in vars(self.learn)
+        return not has_callback(self.learn, "gather_preds")
 
     def after_pred(self) -> None:
         # A learner made only to predict has the loss that fastai guesses from its blocks, which cannot take boxes.
         if not callable(self.loss_func) or self.loss_func is getattr(self.dls.train_ds, "loss_func", None):
-            self.learn.yb, self.learn.loss = (), torch.tensor(torch.nan)
+            self.learn.yb, self.learn.loss = (), no_loss(self.xb[0])
 
 
 class PlainDetections(_OriginalPixels):

@@ -8,7 +8,7 @@ from numbers import Integral
 
 from fastai.data.core import DataLoaders
 
-from ..distributed import unsharded
+from ..data.internals import unsharded
 
 Classes = str | int | Iterable[str | int] | None
 """A class name, an index, or several."""

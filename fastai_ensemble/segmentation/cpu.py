@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..threads import run_jobs
+from .._native.threads import run_jobs
 from .decisions import PROBABILITY_RANGE
 from .shapes import Batch
 
@@ -58,33 +58,37 @@ def _count_in_runs(
     return total
 
 
-def count_classes(batch: Batch, n_classes: int, void: tuple[int, ...], per_image: bool) -> np.ndarray | None:
-    """The `[images or 1, classes, 3]` table of masks or of scores' argmax, or `None` if a value is amiss."""
+def _choose_kernel(batch: Batch) -> tuple[Callable[..., bool], np.ndarray, list[object]]:
+    """The kernel for the layout of the predictions, the array that it reads, and its arguments for their type."""
     from . import kernels
 
-    preds, targets = batch.preds, _as_array(batch.targets).ravel()
+    if batch.holds_masks:
+        return kernels.count_masks, _as_array(batch.preds).ravel(), []
+    integer, *masks = _BITS[batch.preds.dtype]
+    bits, n_channels = batch.preds.view(integer).numpy(), batch.preds.shape[1]
+    if bits.strides[1] != bits.itemsize and bits.ndim > 2:
+        return kernels.count_planar, np.ascontiguousarray(bits).reshape(len(bits), n_channels, -1), [*masks]
+    interleaved = bits.transpose(0, *range(2, bits.ndim), 1).ravel()
+    if n_channels <= kernels.FEW_CHANNELS:
+        return kernels.count_interleaved_few, interleaved, [*masks, (0,) * n_channels]
+    return kernels.count_interleaved, interleaved, [*masks]
+
+
+def count_classes(batch: Batch, n_classes: int, void: tuple[int, ...], per_image: bool) -> np.ndarray | None:
+    """The `[images or 1, classes, 3]` table of masks or of scores' argmax, or `None` if a value is amiss."""
+    from .kernels import new_scratch
+
+    targets = _as_array(batch.targets).ravel()
     if targets.dtype.kind == "f":
         with np.errstate(invalid="ignore"):
             floats, targets = targets, targets.astype(np.int32)
         if not np.array_equal(floats, targets):
             return None
-    values: np.ndarray
-    arguments: list[object]
-    if batch.holds_masks:
-        kernel, values, arguments = kernels.count_masks, _as_array(preds).ravel(), []
-    else:
-        integer, *arguments = _BITS[preds.dtype]
-        bits = preds.view(integer).numpy()
-        if bits.strides[1] == bits.itemsize or bits.ndim == 2:
-            kernel, values = kernels.count_interleaved, bits.transpose(0, *range(2, bits.ndim), 1).ravel()
-            if n_classes <= kernels.FEW_CHANNELS:
-                kernel, arguments = kernels.count_interleaved_few, [*arguments, (0,) * n_classes]
-        else:
-            kernel, values = kernels.count_planar, np.ascontiguousarray(bits).reshape(len(bits), n_classes, -1)
-    span, void_values = len(targets) // (len(preds) if per_image else 1), _void_array(void)
+    kernel, values, arguments = _choose_kernel(batch)
+    span, void_values = len(targets) // (len(batch.preds) if per_image else 1), _void_array(void)
 
     def count(start: int, stop: int, tables: np.ndarray) -> bool:
-        return kernel(values, targets, start, stop, span, *arguments, void_values, tables, kernels.new_scratch())
+        return kernel(values, targets, start, stop, span, *arguments, void_values, tables, new_scratch())
 
     work = values.size + _WORK_PER_PIXEL * len(targets)
     tables = _count_in_runs(count, len(targets), span, work, (3 * (n_classes + 1),))
@@ -119,16 +123,17 @@ def count_above(
     """
     from . import kernels
 
-    integer, *masks = _BITS[scores.dtype]
+    integer, sign_mask, infinity = _BITS[scores.dtype]
     values, score_steps = _flat_channels(scores.view(integer).numpy())
     truth, target_steps = _flat_channels(_as_array(targets))
     n_images, n_channels = scores.shape[:2]
     n_pixels = len(values) // n_channels
     span, outside = n_pixels // (n_images if per_image else 1), []
-    settings = n_pixels // n_images, span, *masks, _cut_bits(cuts, scores.dtype), _void_array(void)
+    settings = n_pixels // n_images, span, sign_mask, infinity, _cut_bits(cuts, scores.dtype), _void_array(void)
 
     def count(start: int, stop: int, tables: np.ndarray) -> bool:
-        buffers = tuple(np.empty(kernels.BLOCK, dtype) for dtype in (values.dtype, truth.dtype, np.int32))
+        size = kernels.BLOCK
+        buffers = np.empty(size, values.dtype), np.empty(size, truth.dtype), np.empty(size, np.int32)
         is_counted, is_outside = kernels.count_above(
             values, score_steps, truth, target_steps, start, stop, *settings, tables, buffers
         )

@@ -8,8 +8,8 @@ False if it meets a value that is neither a class nor void.
 
 import numpy as np
 
-from ..intrinsics import argmax_of_four, as_ordered, prefetch
-from ..native import kernel, subkernel
+from .._native.compiling import kernel, subkernel
+from .._native.intrinsics import argmax_of_four, as_ordered, prefetch
 from .scores import HIT, MISSED, PREDICTED
 
 BLOCK = 2048
@@ -338,7 +338,7 @@ def _weigh(targets: np.ndarray, void: np.ndarray, weights: np.ndarray) -> int:
 
 
 @subkernel
-def _add_two_classes(table: np.ndarray, total: int, above: int) -> None:
+def _add_two_classes(table: np.ndarray, total: int, above: np.int32) -> None:
     """Add sums of `_weigh`'s weights, over all pixels and over those predicted true, to a `[2, 3]` table."""
     n_true, hits, n_above = total // _TRUE, above // _TRUE, above % _TRUE
     n_false, false_alarms = total % _TRUE - n_true, n_above - hits

@@ -11,7 +11,7 @@ from fastai.learner import Learner
 from fastcore.meta import delegates
 from matplotlib.axes import Axes
 
-from ..drawing import Figsize
+from ..plotting.axes import Figsize
 from . import report_plots
 from .codes import Classes, Codes
 from .metrics import MacroF1, Options, OptionsBeyondCodes, SegmentationMetric

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
-from ..drawing import PALETTE, Figsize, axes_grid, axes_or_new, displayable
+from ..plotting.axes import PALETTE, Figsize, axes_grid, axes_or_new, displayable
 from .worst import VOID, WorstImage
 
 _BARS = {"precision": "precision", "recall": "recall", "f1": "F1", "iou": "IoU"}

@@ -13,8 +13,8 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import Tensor
 
-from ..data.datasets import as_validation, input_getter
-from ..distributed import gather, is_sharded, shard_start, unsharded
+from ..data.internals import as_validation, input_getter, is_sharded, shard_start, unsharded
+from ..distributed import gather
 from ..modes import modes_restored
 from .counting import Rules, count_batch
 from .counts import as_indices, is_void

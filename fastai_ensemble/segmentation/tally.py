@@ -10,7 +10,8 @@ import numpy as np
 from fastai.learner import Learner
 from torch import Tensor
 
-from ..distributed import count_unpadded, gather, is_sharded
+from ..data.internals import count_unpadded, is_sharded
+from ..distributed import gather
 from . import refusals
 from .counting import ByReading, Rules, count_batch
 from .counts import Counts, add_counts

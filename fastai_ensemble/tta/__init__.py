@@ -1,6 +1,17 @@
-"""Running a detector on views of images. This package knows nothing of fastai."""
+"""Running a model on views of images. This package knows nothing of fastai, and only a reducer knows the task."""
 
-from .engine import ViewRunner
-from .source import ImageSource, Picture, size_of
+from .crops import Failure
+from .runner import Finished, Reducer, Runner, ViewOutput
+from .source import ImageSource, MappedImage, RawImage, size_of
 
-__all__ = ["ImageSource", "Picture", "ViewRunner", "size_of"]
+__all__ = [
+    "Failure",
+    "Finished",
+    "ImageSource",
+    "MappedImage",
+    "RawImage",
+    "Reducer",
+    "Runner",
+    "ViewOutput",
+    "size_of",
+]

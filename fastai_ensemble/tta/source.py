@@ -1,42 +1,50 @@
-"""What test-time augmentation needs of a loader."""
+"""What the runner needs of a loader."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
-from ..detections import Detections
 from ..geometry import Size
 
+RawImage = Image.Image | Tensor
+"""A PIL image or a `[..., C, H, W]` tensor."""
+Pixels = TypeVar("Pixels", bound=RawImage, covariant=True)
+Truth = TypeVar("Truth", covariant=True)
 
-class Picture(NamedTuple):
+
+class MappedImage(NamedTuple, Generic[Pixels]):
     """An image or a batch on its way through a loader, with nothing cropped away."""
 
-    pixels: Any
+    pixels: Pixels
     matrix: np.ndarray
-    """The map from the pixels that it started in to its own."""
-    nominal: Size
+    """The `[3, 3]` map from the pixels that it started in to its own."""
+    loader_size: Size
     """The size that the loader itself, cropping, would have given."""
 
 
-def size_of(image: Any) -> Size:
-    """The size of a PIL image or a `[..., H, W]` tensor."""
+def size_of(image: RawImage) -> Size:
+    """The `(width, height)` of an image."""
     width, height = (image.shape[-1], image.shape[-2]) if isinstance(image, Tensor) else image.size
     return width, height
 
 
-class ImageSource(Protocol):
+class ImageSource(Protocol[Truth]):
     """Images, and the way from each to a model's input."""
 
     batch_size: int
     n_threads: int
     """How many threads may call `read` and `prepare` ahead of the model."""
 
-    def read(self, index: int) -> tuple[Any, Detections | None]:
-        """Decode an image, to a PIL image or a `[C, H, W]` tensor, and give its truth if it has any."""
+    def name(self, index: int) -> str:
+        """What an error calls an image."""
 
-    def prepare(self, image: Any) -> Picture:
+    def read(self, index: int) -> tuple[RawImage, Truth | None]:
+        """Decode an image, and give its truth if it has any."""
+
+    def prepare(self, image: RawImage) -> MappedImage[Tensor]:
         """One image, or a crop of it, as a `[C, H, W]` tensor."""
 
-    def to_input(self, batch: Tensor, nominal: Size) -> Picture:
-        """A stack of prepared images as the model takes it, on its device."""
+    def to_input(self, batch: Tensor, loader_size: Size) -> MappedImage[Tensor]:
+        """A `[B, C, H, W]` stack of prepared images as the model takes it, on its device."""

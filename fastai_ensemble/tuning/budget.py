@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -11,9 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..detections import DetectionSet
-from ..drawing import PALETTE, axes_or_new
-from ..evaluation import MAX_DETS
+from ..detections.evaluation import MAX_DETS
 from ..fusion import fuse
+from ..fusion.options import OptionsBeyondWeights
+from ..plotting.axes import PALETTE, Figsize, axes_or_new
 from ..views import SingleView, as_views
 from .scoring import Scorer, as_sources
 
@@ -38,7 +39,7 @@ class ViewBudget:
             raise ValueError(f"`passes` is {passes}, and the cheapest view takes {table['passes'].min():g}")
         return list(table[table["passes"] <= passes]["views"].iloc[-1])
 
-    def plot(self, ax: Axes | None = None, figsize: Any = None) -> Axes:
+    def plot(self, ax: Axes | None = None, figsize: Figsize = None) -> Axes:
         """mAP against forward passes, with the best combinations joined and named by what each adds."""
         ax, table = axes_or_new(ax, figsize or (7.5, 4.5)), self.table
         ax.plot(self.tried["passes"], self.tried["mAP"], ".", color="0.7", label="tried")
@@ -58,10 +59,9 @@ class ViewBudget:
         return ax
 
     def __repr__(self) -> str:
-        table = self.table
-        rows = zip(table["passes"], table["mAP"], table["views"])
-        lines = [f"{passes:6.4g}  {score:.4f}  {', '.join(map(str, views))}" for passes, score, views in rows]
-        return "\n".join(["passes  mAP     views", *lines])
+        formats = {"passes": "{:.4g}".format, "mAP": "{:.4f}".format}
+        table = self.table.assign(views=[", ".join(map(str, views)) for views in self.table["views"]])
+        return table.to_string(index=False, formatters=formats)
 
 
 def _mean_passes(view: SingleView, source: DetectionSet) -> float:
@@ -74,9 +74,9 @@ def _mean_passes(view: SingleView, source: DetectionSet) -> float:
 def view_budget(
     sources: Iterable[DetectionSet],
     targs: DetectionSet,
-    views: Iterable[SingleView],
+    views: Iterable[SingleView] | None = None,
     max_dets: int = MAX_DETS,
-    **fusion: Any,
+    **fusion: Unpack[OptionsBeyondWeights],
 ) -> ViewBudget:
     """Find the best views for each number of forward passes, by adding the one that gains most for its passes.
 
@@ -85,17 +85,19 @@ def view_budget(
     Args:
         sources: What `tta_preds(views=views)` gave.
         targs: The truth for the same images.
-        views: The views of those sources, in their order. `tta_preds` without `views=` uses `Views()`.
+        views: The views of those sources, in their order. Those from `tta_preds` know their own.
         max_dets: As in `mean_ap`.
         fusion: Options of `fuse`, other than `weights`.
     """
-    listed, views = as_sources(sources, targs), as_views(views)
+    listed = as_sources(sources, targs)
+    views = as_views(([source.view for source in listed if source.view] or None) if views is None else views)
     if len(views) != len(listed):
         raise ValueError(f"`views` has {len(views)} views for {len(listed)} sources; pass those that made them")
     if "weights" in fusion:
         raise TypeError("`weights` belong to one set of views; choose the views first, then tune their weights")
     scorer, costs = Scorer(targs, max_dets=max_dets), [_mean_passes(*pair) for pair in zip(views, listed)]
-    tried, chosen, reached = [], [], 0.0  # type: ignore[var-annotated]
+    chosen: list[int] = []
+    tried, reached = [], 0.0
     for _ in progress_bar(range(len(listed)), leave=False):
         scores = {}
         for candidate in sorted(set(range(len(listed))) - set(chosen)):

@@ -2,19 +2,18 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..detections import DetectionSet
 from ..detections.alignment import source_names
-from ..evaluation import MAX_DETS
-from ..fusion import METHODS, fuse
+from ..detections.evaluation import MAX_DETS
+from ..fusion import METHODS, FuseOptions, fuse
 from .scoring import Scorer, as_sources
 
 
-def _timed_fusion(sources: list[DetectionSet], params: Mapping[str, Any]) -> tuple[DetectionSet, float]:
+def _timed_fusion(sources: list[DetectionSet], params: FuseOptions) -> tuple[DetectionSet, float]:
     fuse([source[:1] for source in sources], **params)  # Loading the kernels is no part of the time.
     start = time.perf_counter()
     fused = fuse(sources, **params)
@@ -24,8 +23,8 @@ def _timed_fusion(sources: list[DetectionSet], params: Mapping[str, Any]) -> tup
 def compare_fusion(
     sources: Iterable[DetectionSet],
     targs: DetectionSet,
-    names: Sequence[Any] | None = None,
-    methods: Iterable[str] | Mapping[str, Mapping[str, Any]] = tuple(METHODS),
+    names: Sequence[object] | None = None,
+    methods: Iterable[str] | Mapping[str, FuseOptions] = tuple(METHODS),
     baseline: int | None = None,
     n_resamples: int = 300,
     seed: int = 0,
@@ -39,7 +38,7 @@ def compare_fusion(
     Args:
         sources: A set of predictions for each view or model.
         targs: The truth for the same images.
-        names: The sources' names, such as the `Views` that made them.
+        names: The sources' names, by default the views that made them.
         methods: Names of methods, or a dict from a row's name to arguments of `fuse`: `{'tuned': best.params}`.
         baseline: The source that gains are measured from. By default, the best.
         max_dets: As in `mean_ap`.
@@ -51,8 +50,10 @@ def compare_fusion(
     if not 20 <= n_resamples <= 100_000:
         raise ValueError(f"`n_resamples` is {n_resamples}; pass from 20 to 100,000")
     if not isinstance(methods, Mapping):
-        methods = {method: {"method": method} for method in ([methods] if isinstance(methods, str) else methods)}
-    row_names = [*source_names(names, len(listed)), *methods]
+        methods = {
+            method: FuseOptions(method=method) for method in ([methods] if isinstance(methods, str) else methods)
+        }
+    row_names = [*source_names(names, [source.view for source in listed]), *methods]
     runs = [*((source, np.nan) for source in listed), *(_timed_fusion(listed, params) for params in methods.values())]
 
     halves = [rng.permutation(len(targs))[: len(targs) // 2] for _ in range(n_resamples)]

@@ -1,13 +1,12 @@
 """Scoring predictions on many subsets of the images, from one matching."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from ..detections import DetectionSet
 from ..detections.alignment import shared_catalog
-from ..evaluation import MAX_DETS, Truth
+from ..detections.evaluation import MAX_DETS, Truth
 
 METRICS = {"map": "mAP", "ap50": "AP50", "f1": "F1"}
 
@@ -34,7 +33,7 @@ class Scorer:
         if not 0 <= score_thr <= 1:
             raise ValueError(f"`score_thr` is {score_thr}; pass a score from 0 to 1")
         self.truth, self.metric, self.score_thr = Truth(targs, max_dets), metric, score_thr
-        self._params: dict[str, Any] = {"area_rng": [[0, 1e30]], "area_rng_lbl": ["all"], "max_dets": [max_dets]}
+        self._params: dict[str, object] = {"area_rng": [[0, 1e30]], "area_rng_lbl": ["all"], "max_dets": [max_dets]}
         if metric != "map":
             self._params["iou_thrs"] = [0.5]
 
@@ -45,7 +44,7 @@ class Scorer:
         """The score on each array of image positions, or NaN where those hold no object."""
         if self.metric == "f1":
             return self._f1(preds, subsets)
-        slices = self.truth.match(preds, **self._params).slice_by(
+        slices = self.truth.match(preds, params=self._params).slice_by(
             {str(number): subset.tolist() for number, subset in enumerate(subsets)}
         )
         scores = np.array([slices[str(number)]["AP"] for number in range(len(subsets))])
@@ -54,7 +53,7 @@ class Scorer:
     def _f1(self, preds: DetectionSet, subsets: Sequence[np.ndarray]) -> np.ndarray:
         hits, misses = np.zeros((2, len(preds)))
         for image, counts in (
-            self.truth.match(preds, self.score_thr, **self._params).image_diagnostics()["img_summary"].items()
+            self.truth.match(preds, self.score_thr, self._params).image_diagnostics()["img_summary"].items()
         ):
             hits[image], misses[image] = counts["tp"], counts["fp"] + counts["fn"]
         if preds.columns.scores is not None:  # The evaluator passes over the classes that the truth lacks.

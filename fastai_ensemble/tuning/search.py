@@ -11,7 +11,7 @@ import numpy as np
 from fastprogress.fastprogress import progress_bar
 
 from ..detections import DetectionSet
-from ..evaluation import MAX_DETS
+from ..detections.evaluation import MAX_DETS
 from ..fusion import fuse
 from .scoring import METRICS, Scorer, as_sources
 
@@ -78,7 +78,7 @@ def _reweighted(params: Params, source: int, factor: float) -> Params:
 
 
 def _search(score: Score, default: Params) -> Params:
-    """A short coordinate search. Most trials start from the same point, so that the folds can share them."""
+    """A short coordinate search. Most trials start from the same point, so that the folds can reuse them."""
     sources = range(len(default["weights"]))
     solo = np.array([score(default | {"weights": [float(own == source) for own in sources]})[0] for source in sources])
     base = default

@@ -1,17 +1,41 @@
-"""What all the plots share: colours, axes, and images fit for showing."""
+"""What all the plots have in common: colours, axes, legends, and images fit for showing."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib import patheffects
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from PIL import Image
 from torch import Tensor
 
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442"]
 """Okabe and Ito's colours, which colour-blind readers can tell apart."""
 _PANEL_INCHES = 4.5
 Figsize = tuple[float, float] | None
+Style = dict[str, Any]
+"""Keywords of a matplotlib line."""
+MAX_LEGEND = 12
+_LINE_STYLES = ["-", (0, (4, 1)), (0, (1, 1)), (0, (4, 1, 1, 1))]
+
+
+def line_style(index: int) -> Style:
+    """A colour, and once those run out a dash as well."""
+    return {"color": PALETTE[index % len(PALETTE)], "linestyle": _LINE_STYLES[index // len(PALETTE) % 4]}
+
+
+def add_legend(ax: Axes, entries: Sequence[tuple[str, Style]], **options: Any) -> None:
+    if not entries:
+        return
+    halo = [patheffects.withStroke(linewidth=3, foreground="black", alpha=0.6)]
+    handles = [Line2D([], [], **{"linewidth": 1.8, "path_effects": halo, **style}) for _, style in entries]
+    options = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.06 * ax.axison), "ncols": 4, **options}
+    legend = ax.legend(handles, [" "] * len(handles), fontsize=8, frameon=False, columnspacing=1, **options)
+    for text, (name, _) in zip(legend.get_texts(), entries):  # Set afterwards: a name with a leading `_` is dropped.
+        text.set(text=name, parse_math=False)
 
 
 def axes_or_new(ax: Axes | None, figsize: Figsize) -> Axes:
@@ -34,7 +58,7 @@ def axes_grid(n: int, ncols: int | None, figsize: Figsize, aspect: float) -> lis
     return list(axes.flat)[:n]
 
 
-def displayable(image: Any) -> np.ndarray:
+def displayable(image: Image.Image | np.ndarray | Tensor) -> np.ndarray:
     """A PIL image, a `[H, W, C]` array or a `[C, H, W]` tensor as `imshow` takes it."""
     if isinstance(image, Tensor):
         image = image.as_subclass(Tensor).detach().cpu()

@@ -1,14 +1,15 @@
 """COCO's figures for a `DetectionSet`, computed by hotcoco."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import hotcoco
 import numpy as np
 
-from .detections import DetectionSet
-from .detections.alignment import shared_catalog
+from ..formats.json_files import naming
+from .alignment import shared_catalog
+from .sets import DetectionSet
 
 MAX_DETS = 100
 """COCO scores this many boxes per image and class."""
@@ -50,7 +51,7 @@ class MeanAPResult:
 
 def has_objects(targs: DetectionSet) -> bool:
     """Whether `targs` holds a box that counts, without which precision is undefined."""
-    return not targs.columns.crowd_or_default().all()
+    return not targs.columns.crowd.all()
 
 
 class Truth:
@@ -63,10 +64,12 @@ class Truth:
             raise ValueError("`targs` holds no true box, so mAP is undefined; score images that have objects")
         if not isinstance(max_dets, int) or max_dets <= 10:
             raise ValueError(f"`max_dets` is {max_dets!r}; pass a whole number above 10 (COCO uses {MAX_DETS})")
+        with naming("`targs`"):
+            targs.columns.check(targs.vocab)
         self.targs, self.max_dets = targs, max_dets
         columns = targs.columns
         # A class without true boxes is in no average, so the evaluator need not know of it.
-        self.labels = np.unique(columns.labels[~columns.crowd_or_default()])
+        self.labels = np.unique(columns.labels[~columns.crowd])
         counted = np.isin(columns.labels, self.labels)
         columns = columns.take(counted)
         self.coco = hotcoco.COCO.from_arrays(
@@ -75,11 +78,13 @@ class Truth:
             targs.image_of_each_box()[counted],
             columns.labels,
             columns.xywh(),
-            area=columns.area_or_default(),
-            iscrowd=columns.crowd_or_default(),
+            area=columns.area,
+            iscrowd=columns.crowd,
         )
 
-    def match(self, preds: DetectionSet, min_score: float = 0, **params: Any) -> hotcoco.COCOeval:
+    def match(
+        self, preds: DetectionSet, min_score: float = 0, params: Mapping[str, object] | None = None
+    ) -> hotcoco.COCOeval:
         """Match `preds` to the truth. `params` narrow the evaluator's, where fewer figures are needed sooner."""
         if not isinstance(preds, DetectionSet):
             raise TypeError(f"`preds` is a {type(preds).__name__}; pass the predictions as a `DetectionSet`")
@@ -87,11 +92,13 @@ class Truth:
         columns = preds.columns
         if columns.scores is None and len(columns.boxes):
             raise ValueError("`preds` has no scores; the predictions come first and the truth second")
-        scores = np.empty(0) if columns.scores is None else columns.scores
+        with naming("`preds`"):
+            columns.check(preds.vocab)
+        scores = columns.predicted_scores("`preds`")
         rows = np.column_stack([preds.image_of_each_box(), columns.xywh(), scores, columns.labels])
         rows = rows[np.isin(columns.labels, self.labels) & (scores >= np.float32(min_score))]
         evaluator = hotcoco.COCOeval(self.coco, self.coco.load_res(rows), "bbox")
-        for name, value in {"max_dets": [1, 10, self.max_dets], **params}.items():
+        for name, value in {"max_dets": [1, 10, self.max_dets], **(params or {})}.items():
             setattr(evaluator.params, name, value)
         evaluator.evaluate()
         return evaluator
@@ -99,14 +106,14 @@ class Truth:
     def summarize(self, evaluator: hotcoco.COCOeval) -> MeanAPResult:
         """The figures of a `match` with COCO's own parameters."""
         evaluator.accumulate()
-        tables: Any = evaluator.eval
+        tables = evaluator.eval or {}
         precision, recall = np.asarray(tables["precision"])[..., -1], np.asarray(tables["recall"])[..., -1]
         curves, vocab = precision[..., 0], self.targs.vocab
         names = [vocab[label] if vocab else str(label) for label in self.labels.tolist()]
-        by_size = [_mean(precision[..., area]) for area in (1, 2, 3)]
+        small, medium, large = (_mean(precision[..., area]) for area in (1, 2, 3))
         per_class = dict(zip(names, curves.mean((0, 1)).tolist()))
-        figures = _mean(curves), _mean(curves[0]), _mean(curves[5]), *by_size, _mean(recall[..., 0])
-        return MeanAPResult(*figures, per_class, curves.copy())  # type: ignore[call-arg, arg-type]
+        figures = _mean(curves), _mean(curves[0]), _mean(curves[5]), small, medium, large, _mean(recall[..., 0])
+        return MeanAPResult(*figures, per_class, curves.copy())
 
 
 def _mean(table: np.ndarray) -> float:

@@ -1,17 +1,18 @@
 """How the CPU kernels are compiled. numba is slow to import, so modules of kernels are imported on first use."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import numba
 
-Kernel = Callable[..., Any]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # Kernels work in arrays that they are given, so they go without numba's allocator and its reference counting.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
-def kernel(function: Kernel) -> Kernel:
+def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Compile `function` on its first call, without the GIL, and keep the result on disk where a folder allows it."""
     try:
         return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
@@ -19,6 +20,6 @@ def kernel(function: Kernel) -> Kernel:
         return numba.njit(nogil=True, **_OPTIONS)(function)
 
 
-def subkernel(function: Kernel) -> Kernel:
+def subkernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Compile `function` for use inside kernels only."""
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)

@@ -4,10 +4,12 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+Id = int | float | str
+"""An id as a file gives it."""
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> object:
     """The value in `path`."""
     try:
         return json.loads(path.read_bytes())
@@ -25,14 +27,14 @@ def naming(place: str | Callable[[], str]) -> Iterator[None]:
         raise ValueError(f"{place() if callable(place) else place}{fault}") from None
 
 
-def id_key(value: Any) -> str:
+def id_key(value: object) -> str:
     """An id for looking up, under which `7`, `7.0` and `'7'` are one, as they are to those who write them."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"the id {value!r} is neither a number nor text")
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
-def corners(bbox: Any) -> list[float]:
+def corners(bbox: object) -> list[float]:
     """COCO's `[x, y, width, height]` as `x1, y1, x2, y2`."""
     if not isinstance(bbox, list) or len(bbox) != 4 or None in bbox:
         raise ValueError(f"'bbox' is {bbox!r}, and must be [x, y, width, height]")

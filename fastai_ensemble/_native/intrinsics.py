@@ -1,54 +1,60 @@
 """The few processor operations that the kernels need and numba does not offer, asked of LLVM directly."""
 
+from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 LANES = 16
 _BYTES_AHEAD = 4096
 _INT32 = ir.IntType(32)
+Typed = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, list[ir.Value]], ir.Value]]
+"""What an intrinsic gives numba: its signature for the types at hand, and the function that emits its code."""
 
 
-def _element(context: Any, builder: Any, kind: Any, array: Any, position: Any) -> Any:
+def _element(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Array, array: ir.Value, position: ir.Value
+) -> ir.Value:
     """The address of `array.flat[position]`, for a contiguous array."""
     return builder.gep(context.make_array(kind)(context, builder, array).data, [position])
 
 
-def _load_lanes(builder: Any, address: Any, element: Any) -> Any:
+def _load_lanes(builder: ir.IRBuilder, address: ir.Value, element: ir.Type) -> ir.Value:
     return builder.load(builder.bitcast(address, ir.VectorType(element, LANES).as_pointer()), align=4)
 
 
-def _repeat(builder: Any, value: Any, width: int = LANES) -> Any:
+def _repeat(builder: ir.IRBuilder, value: ir.Value, width: int = LANES) -> ir.Value:
     single = builder.insert_element(ir.VectorType(value.type, width)(ir.Undefined), value, _INT32(0))
     return builder.shuffle_vector(single, single, ir.VectorType(_INT32, width)(None))
 
 
-def _as_bits(builder: Any, flags: Any) -> Any:
+def _as_bits(builder: ir.IRBuilder, flags: ir.Value) -> ir.Value:
     return builder.zext(builder.bitcast(flags, ir.IntType(flags.type.count)), ir.IntType(64))
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     address = builder.bitcast(address, cgutils.voidptr_t)
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))  # Read, keep, data.
 
 
 @intrinsic
-def reaching(_: Any, blocks: Any, block: Any, *edges: Any) -> Any:
+def reaching(_: Context, blocks: types.Type, block: types.Type, *edges: types.Type) -> Typed:
     """`reaching(blocks, block, x1, y1, x2, y2)`: a bit for each box of `blocks[block]` that touches the given one.
 
     `blocks` is a contiguous float32 `[n, 4, LANES]` of x1, y1, x2 and y2, and the edges are float32.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         array, number = arguments[:2]
         x1, y1, x2, y2 = cgutils.unpack_tuple(builder, arguments[2])
         first = builder.mul(number, number.type(4 * LANES))
@@ -62,14 +68,16 @@ def reaching(_: Any, blocks: Any, block: Any, *edges: Any) -> Any:
     return types.int64(blocks, types.int64, types.StarArgTuple.from_types(edges)), emit
 
 
-def _shuffle(builder: Any, one: Any, other: Any, lanes: list[int]) -> Any:
+def _shuffle(builder: ir.IRBuilder, one: ir.Value, other: ir.Value, lanes: list[int]) -> ir.Value:
     return builder.shuffle_vector(one, other, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
-def _reduce_four(builder: Any, combine: Any, vectors: list[Any]) -> Any:
+def _reduce_four(
+    builder: ir.IRBuilder, combine: Callable[[ir.Value, ir.Value], ir.Value], vectors: list[ir.Value]
+) -> ir.Value:
     """Reduce each of four vectors of 8 lanes with `combine`. Lanes `i` and `4 + i` hold the result of vector `i`."""
 
-    def fold(one: Any, other: Any, lanes: list[int]) -> Any:
+    def fold(one: ir.Value, other: ir.Value, lanes: list[int]) -> ir.Value:
         return combine(*(_shuffle(builder, one, other, [lane + shift for lane in lanes]) for shift in (0, 2)))
 
     pairs = [fold(one, other, [0, 8, 1, 9, 4, 12, 5, 13]) for one, other in (vectors[:2], vectors[2:])]
@@ -78,20 +86,28 @@ def _reduce_four(builder: Any, combine: Any, vectors: list[Any]) -> Any:
 
 
 @intrinsic
-def argmax_of_four(_: Any, bits: Any, start: Any, n: Any, infinity: Any, places: Any, position: Any) -> Any:
+def argmax_of_four(
+    _: Context,
+    bits: types.Type,
+    start: types.Type,
+    n: types.Type,
+    infinity: types.Type,
+    places: types.Type,
+    position: types.Type,
+) -> Typed:
     """Write to `places[position:]` the first place of the greatest in each of four runs of `n` floats.
 
     The runs follow one another from `bits[start]`, and `bits` must go on for 8 entries more. It holds floats of 16
     or 32 bits as integers, and `infinity` is theirs. Returns False, with `places` unusable, if there may be a NaN.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         array, first, count, limit, output, slot = arguments
         width = bits.dtype.bitwidth
         integers, floats = ir.VectorType(_INT32, 8), ir.VectorType(ir.FloatType(), 8)
         flags = cgutils.alloca_once_value(builder, floats([-0.0] * 8))  # A sum that any NaN spoils.
 
-        def load(offset: Any) -> list[Any]:
+        def load(offset: ir.Value) -> list[ir.Value]:
             """Eight floats of each run."""
             runs, ahead = [], builder.add(first, builder.mul(offset, count.type(4)))
             for line in range(_BYTES_AHEAD * 8 // width, _BYTES_AHEAD * 8 // width + 32, 512 // width):
@@ -115,13 +131,13 @@ def argmax_of_four(_: Any, bits: Any, start: Any, n: Any, infinity: Any, places:
             builder.store(builder.fadd(builder.load(flags), terms), flags)
             return runs
 
-        def indices(offset: Any) -> Any:
+        def indices(offset: ir.Value) -> ir.Value:
             return builder.add(_repeat(builder, builder.trunc(offset, _INT32), 8), integers(list(range(8))))
 
-        def greater(one: Any, other: Any) -> Any:
+        def greater(one: ir.Value, other: ir.Value) -> ir.Value:
             return builder.select(builder.fcmp_ordered(">", one, other), one, other)
 
-        def lesser(one: Any, other: Any) -> Any:
+        def lesser(one: ir.Value, other: ir.Value) -> ir.Value:
             return builder.select(builder.icmp_unsigned("<", one, other), one, other)
 
         # Each lane keeps its greatest, from the back so that the first of equals stays. The last vector may be short.
@@ -152,10 +168,10 @@ def argmax_of_four(_: Any, bits: Any, start: Any, n: Any, infinity: Any, places:
 
 
 @intrinsic
-def as_ordered(_: Any, bits: Any) -> Any:
+def as_ordered(_: Context, bits: types.Type) -> Typed:
     """A float32 that orders as the float of 16 or 32 `bits` does, unless that is NaN."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         wide = builder.shl(builder.zext(arguments[0], _INT32), _INT32(32 - bits.bitwidth))
         return builder.bitcast(wide, ir.FloatType())
 
@@ -163,20 +179,20 @@ def as_ordered(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def lowest_bit(_: Any, bits: Any) -> Any:
+def lowest_bit(_: Context, bits: types.Type) -> Typed:
     """The position of the lowest set bit."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         return builder.cttz(arguments[0], ir.IntType(1)(0))
 
     return types.int64(types.int64), emit
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, position: Any) -> Any:
-    """Start loading `array.flat[position]` of a contiguous array into the cache. Any position is safe."""
+def prefetch(_: Context, array: types.Type, position: types.Type) -> Typed:
+    """Start loading `array.flat[position]` of a contiguous array into the cache. ir.Value position is safe."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         _prefetch(builder, _element(context, builder, array, *arguments))
         return context.get_dummy_value()
 

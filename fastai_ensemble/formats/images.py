@@ -5,10 +5,10 @@ import os
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from .geometry import Size
-from .views import SingleView
+from ..geometry import Size
+from ..views import SingleView
 
-# The view that turns a stored picture upright, for each EXIF orientation that swaps its width and height.
+# The view that turns a stored image upright, for each EXIF orientation that swaps its width and height.
 _QUARTER_TURNS = {
     5: SingleView("h", rot90=True),
     6: SingleView("hv", rot90=True),
@@ -33,7 +33,7 @@ def open_upright(path: str | os.PathLike[str]) -> Image.Image:
         return upright_rgb(image)
 
 
-def read_frame(path: str | os.PathLike[str]) -> tuple[Size, np.ndarray | None]:
+def read_orientation(path: str | os.PathLike[str]) -> tuple[Size, np.ndarray | None]:
     """From the header alone: the upright size, and the map from the stored pixels if those lie on their side."""
     with Image.open(path) as image:
         width, height = image.size

@@ -1,0 +1,1 @@
+"""Compiling kernels, running them on threads, and the vector operations that numba lacks."""

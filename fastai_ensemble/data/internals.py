@@ -1,0 +1,139 @@
+"""Every place where we lean on what fastai does not document. tests/test_internals.py has a test for each, by name."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from fastai.callback.fp16 import MixedPrecision
+from fastai.data.core import Datasets, TfmdLists
+from fastai.learner import Learner
+from fastai.vision import augment
+from fastai.vision.core import PILBase
+from fasttransform import Pipeline, Transform, retain_type
+from PIL import Image
+
+from ..geometry import Size
+
+Loader = Any
+"""A fastai or torch `DataLoader`, or a list of batches."""
+Dataset = TypeVar("Dataset")
+Resizing = tuple[tuple[float, float], Size]
+"""What a transform does to an image: its zoom along x and y, and the size that it crops or pads to."""
+VALIDATION = 1
+"""The `split_idx` of validation."""
+
+
+def is_sharded(loader: Loader) -> bool:
+    """Whether `loader` is a running `DistributedDL`, told by its fields since importing it loads accelerate."""
+    return "n_padded" in getattr(loader, "__dict__", ())
+
+
+def unsharded(loader: Loader) -> Loader:
+    """The loader inside a `DistributedDL`, which has the transforms; any other loader itself."""
+    return getattr(loader, "__dict__", {}).get("dl", loader)
+
+
+def shard_start(loader: Loader) -> int:
+    """The position in the whole epoch of the first item that `loader` gives this rank."""
+    return loader.rank * loader.n_padded // loader.world_size if is_sharded(loader) else 0
+
+
+def count_unpadded(loader: Loader, batch_size: int) -> int:
+    """How many items of `loader`'s current batch are real, and not the duplicates that even out the ranks."""
+    if not is_sharded(loader):
+        return batch_size
+    batch_start = shard_start(loader) + loader.i - batch_size
+    return min(batch_size, max(0, loader.n - batch_start))
+
+
+def n_workers(loader: Loader) -> int:
+    """The number of workers that a loader was asked for. fastai's own `num_workers` is always 1."""
+    return (loader.fake_l if hasattr(loader, "fake_l") else loader).num_workers
+
+
+def transforms_of(loader: Loader, event: str) -> list[Transform]:
+    """The transforms that `loader` runs at `event`. A plain torch loader has none."""
+    pipeline = getattr(loader, event, None)
+    return list(pipeline.fs) if isinstance(pipeline, Pipeline) else []
+
+
+def column_steps(dataset: object) -> list[list[Transform]]:
+    """The transforms from an item to each part of its sample, for a fastai `Datasets`."""
+    return [list(column.tfms.fs) for column in dataset.tls] if isinstance(dataset, Datasets) else []
+
+
+def replace_steps(dataset: Datasets, replace: Callable[[Transform], Transform]) -> None:
+    """Give `dataset` pipelines of its own, with each transform put through `replace`."""
+    for column, steps in zip(dataset.tls, column_steps(dataset)):
+        column.tfms = Pipeline([*map(replace, steps)], split_idx=column.tfms.split_idx)
+
+
+def input_column(dataset: Datasets) -> TfmdLists:
+    """The inputs of `dataset`, without making its targets."""
+    return dataset.tls[0]
+
+
+def input_getter(dataset: Datasets) -> Pipeline:
+    """The steps from an item to what the data set opens for it, such as the file named in a row of a table."""
+    return Pipeline(column_steps(dataset)[0][:-1], split_idx=VALIDATION)
+
+
+def as_validation(dataset: Dataset) -> Dataset:
+    """`dataset` without the transforms that only training has."""
+    if isinstance(dataset, Datasets):
+        return Datasets(tls=[as_validation(column) for column in dataset.tls], n_inp=dataset.n_inp)
+    if isinstance(dataset, TfmdLists):
+        dataset = copy.copy(dataset)
+        dataset.tfms = Pipeline(dataset.tfms, split_idx=VALIDATION)
+    return dataset
+
+
+def in_own_mode(image: PILBase) -> PILBase:
+    """`image` in the mode of its class. `create` converts files, but not the images and arrays that it is handed."""
+    mode = image._open_args["mode"]
+    return image if image.mode == mode else retain_type(image.convert(mode), image)
+
+
+def fresh_header(image: Image.Image) -> Image.Image:
+    """Another image on the same pixels, as fastai makes, since `PILImage` changes the class of what it is given."""
+    return image._new(image.im)
+
+
+def is_training_only(tfm: Transform) -> bool:
+    # `AffineCoordTfm` overwrites its `split_idx` with that of its last call.
+    return getattr(tfm, "split_idx", None) == 0 and not isinstance(tfm, augment.AffineCoordTfm)
+
+
+def resizing_of(tfm: Transform, size: Size) -> Resizing | None:
+    """What one of fastai's geometric transforms does on validation, which may change its state; `None` of others."""
+    kind, (width, height) = type(tfm), size
+    if kind in (augment.CropPad, augment.RandomCrop):
+        return (1, 1), tuple(tfm.size)
+    if kind is augment.Resize:
+        zooms = tfm.size[0] / width, tfm.size[1] / height
+        return {"squish": zooms, "crop": (max(zooms),) * 2, "pad": (min(zooms),) * 2}[tfm.method], tuple(tfm.size)
+    if kind is augment.RatioResize:
+        new = width * tfm.max_sz // max(size), height * tfm.max_sz // max(size)
+        return (new[0] / width, new[1] / height), new
+    if isinstance(tfm, augment.RandomResizedCrop):
+        tfm.before_call(torch.empty(0, height, width), VALIDATION)
+        return (tfm.final_size[0] / width, tfm.final_size[1] / height), tuple(tfm.size)
+    if isinstance(tfm, augment.RandomResizedCropGPU):
+        tfm.before_call(torch.empty(0, height, width), VALIDATION)
+        return (tfm.size[1] / tfm.cp_size[1], tfm.size[0] / tfm.cp_size[0]), (tfm.size[1], tfm.size[0])
+    if isinstance(tfm, augment.AffineCoordTfm):
+        new = size if tfm.cp_size is None else (tfm.cp_size[1], tfm.cp_size[0])
+        return (new[0] / width, new[1] / height), new
+    return None
+
+
+def has_callback(learn: Learner, name: str) -> bool:
+    """Whether a learner has the callback `name` now. `hasattr` on a learner falls through to its model."""
+    return name in vars(learn)
+
+
+def autocast_dtype(learn: Learner) -> torch.dtype | None:
+    """The type that `to_fp16` or `to_bf16` asked for."""
+    precision = next((cb for cb in learn.cbs if isinstance(cb, MixedPrecision)), None)
+    return None if precision is None else torch.bfloat16 if precision.amp_mode == "bf16" else torch.float16

@@ -1,0 +1,145 @@
+"""Running views on a learner's model and data, whatever the task, without firing any of its events."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+import torch
+from fastai.learner import Learner
+from fastprogress.fastprogress import progress_bar
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..adapters import Adapter, Stats
+from ..data.internals import Loader, autocast_dtype, has_callback, unsharded
+from ..data.items import Items, check_files_exist, new_dataset
+from ..data.source import LoaderSource, TruthReader
+from ..distributed import any_failure, gather, own_shard, world_size
+from ..geometry import Size
+from ..tta import Finished, Reducer, Runner
+from ..views import SingleView
+from .batches import renormalizer
+
+Errors = Literal["raise", "skip"]
+Output = TypeVar("Output")
+Result = TypeVar("Result")
+Truth = TypeVar("Truth")
+Value = TypeVar("Value")
+
+
+@dataclass
+class Outcome(Generic[Result, Truth]):
+    """How far a run got. Images go by their index in the data set."""
+
+    finished: list[tuple[int, Finished[Result, Truth]]] = field(default_factory=list)
+    skipped: list[tuple[int, str]] = field(default_factory=list)
+    error: BaseException | None = None
+
+    def deliver(self, results: Value) -> Value:
+        """Return what was made of the finished images, or raise the run's error with that as its `results`."""
+        if self.error is None:
+            return results
+        vars(self.error)["results"] = results
+        self.error.add_note(f"This error's `results` hold the {len(self.finished):,} images that were finished.")
+        raise self.error
+
+
+def pick_data(learn: Learner, ds_idx: int, dl: Loader, items: Items | None) -> tuple[Loader, Sequence[object]]:
+    """The loader whose transforms apply, and the data set: of `items`, or else of `dl`, or else of loader `ds_idx`."""
+    if not isinstance(ds_idx, int):
+        raise TypeError(f"`ds_idx` is a {type(ds_idx).__name__}; pass new images as `items=`, or a loader as `dl=`")
+    loader = unsharded(learn.dls[ds_idx] if dl is None else dl)
+    if not hasattr(loader, "dataset"):
+        raise TypeError(f"`dl` is a {type(loader).__name__}; pass a `DataLoader`, such as `dls.test_dl(files)`")
+    if items is None and not len(loader.dataset):
+        raise ValueError("the loader is empty, as in a learner from `load_learner`; pass the images as `items=`")
+    return loader, loader.dataset if items is None else new_dataset(loader.dataset, items)
+
+
+def _place_model(learn: Learner) -> Tensor | None:
+    """Move a model that is still on the CPU to the loaders' device, as `fit` would, and return one of its weights.
+
+    Any other stays where it is. Under `distrib_ctx` the loaders name the same GPU on every rank.
+    """
+    weights, wanted = next(learn.model.parameters(), None), getattr(learn.dls, "device", None)
+    if weights is None or wanted is None or not weights.is_cpu or isinstance(learn.model, DistributedDataParallel):
+        return weights
+    is_one_of_many = world_size() > 1 and torch.device(wanted).type == "cuda"
+    return next(learn.model.to(torch.cuda.current_device() if is_one_of_many else wanted).parameters())
+
+
+class LearnerRun(Generic[Output, Result, Truth]):
+    """The views of one data set through one learner. A task brings its adapter, its truth and its reducer.
+
+    `stats` is what the input is normalised by in place of the loader's own, or `None` to leave it.
+    """
+
+    def __init__(
+        self,
+        learn: Learner,
+        loader: Loader,
+        dataset: Sequence[object],
+        views: list[SingleView],
+        adapter: Adapter[Output],
+        stats: Stats | None,
+        truths: TruthReader[Truth],
+        new_reducer: Callable[[Size], Reducer[Output, Result]],
+    ) -> None:
+        weights, renormalize = _place_model(learn), renormalizer(loader, stats)
+        self.learn, self.is_on_cuda = learn, weights is not None and weights.is_cuda
+
+        def finish(images: Tensor) -> Tensor:
+            return renormalize(images) if weights is None else renormalize(images).to(weights)
+
+        self.source = LoaderSource(loader, dataset, truths, finish)
+        self.runner = Runner(adapter, self.source, views, new_reducer)
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        """What `MixedPrecision` would enter, which acts on CUDA alone."""
+        dtype = autocast_dtype(self.learn)
+        return torch.autocast("cuda", dtype) if dtype is not None and self.is_on_cuda else nullcontext()
+
+    def _run(self, indices: Sequence[int], errors: Errors, has_bar: bool) -> Outcome[Result, Truth]:
+        finished: list[Finished[Result, Truth]] = []
+        outcome: Outcome[Result, Truth] = Outcome()
+        shown: Iterable[int] = progress_bar(indices, leave=False) if has_bar else indices
+        try:
+            with self._autocast():
+                failures = self.runner.run(shown, finished.append, skips_failures=errors == "skip")
+            if errors == "skip":
+                outcome.skipped = [(indices[position], str(error)) for position, error in failures]
+            elif failures:
+                outcome.error = failures[0].error
+                outcome.error.add_note("With `errors='skip'`, `tta_wbf` and `get_preds` go on past such an image.")
+        except (Exception, KeyboardInterrupt) as error:
+            outcome.error = error
+        outcome.finished = [(indices[one.position], one) for one in sorted(finished, key=lambda one: one.position)]
+        return outcome
+
+    def run_some(self, indices: Sequence[int]) -> Outcome[Result, Truth]:
+        """The images `indices`, on this rank alone."""
+        return self._run(indices, "raise", has_bar=False)
+
+    def run_all(self, errors: Errors) -> Outcome[Result, Truth]:
+        """All the images. Each rank runs its shard and gets the whole, and if one fails, all do."""
+        if errors not in ("raise", "skip"):
+            raise ValueError(f"`errors` is {errors!r}; pass 'raise' or 'skip'")
+        if errors == "raise":
+            self._check_files()
+        shard = own_shard(len(self.source))
+        own = self._run(shard, errors, has_bar=has_callback(self.learn, "progress") and len(shard) > 1)
+        if isinstance(own.error, Exception | None):  # After Ctrl-C, wait for no other rank.
+            own.error, ranks = any_failure(own.error), gather((own.finished, own.skipped))
+            own.finished = [image for finished, _ in ranks for image in finished]
+            own.skipped = [image for _, skipped in ranks for image in skipped]
+        return own
+
+    def _check_files(self) -> None:
+        error = None
+        try:
+            check_files_exist(self.source.dataset)
+        except Exception as caught:
+            error = caught
+        if error := any_failure(error):
+            raise error
