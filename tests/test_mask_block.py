@@ -1,17 +1,24 @@
 """`ClassMaskBlock` on masks as people save them, and the loss that goes with it."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from fastai.vision.all import (
+    BCEWithLogitsLossFlat,
     CropPad,
     DataBlock,
     Flip,
     ImageBlock,
     IndexSplitter,
+    ItemTransform,
     Learner,
     MaskBlock,
+    PILImage,
+    PILMask,
     RandomCrop,
     RandomResizedCrop,
     RatioResize,
@@ -97,6 +104,14 @@ def loaders(folder, block, mask, suffix="png", n=4, **tfms):
         (TWO, {}, Image.fromarray(BINARY * 255).convert("RGB").quantize(), "png", BINARY),
         (TWO, {}, Image.fromarray(BINARY * 255).convert("P"), "png", BINARY),
         (TWO, {}, BINARY * 255, "gif", BINARY),
+        (TWO, {}, Image.fromarray(BINARY * 255).convert("RGB").convert("P"), "png", BINARY),
+        (TWO, {}, paletted(BINARY, COLORS), "png", BINARY),
+        (TWO, {}, np.uint8([[255, 255, 255, 0], [0, 0, 0, 255]])[BINARY], "png", BINARY),
+        (TWO, {}, np.uint8([[0, 0, 0, 0], [255, 0, 0, 128]])[BINARY], "png", BINARY),
+        (TWO, {}, np.uint8([[255, 0, 0, 0]])[BINARY * 0], "png", BINARY * 0),
+        (TWO, {"colors": ["black", "red"]}, np.uint8([[255, 0, 0, 0], [255, 0, 0, 255]])[BINARY], "png", BINARY),
+        (TWO, {"ids": {0: 0, 255: 1}}, BINARY * 255, "jpg", BINARY),
+        (TWO, {"ids": {0: 0, 1: 1}}, paletted(BINARY, COLORS[1::-1]), "png", BINARY),
         ([*TWO, "Void"], {}, BINARY * 255, "png", BINARY),
         (range(300), {}, np.uint16([0, 255, 299])[MASK], "png", np.uint16([0, 255, 299])[MASK]),
     ],
@@ -122,11 +137,27 @@ def test_masks_in_memory():
         (CODES, {}, COLORS[MASK], r"colours, such as \(128, 0, 0\).*colors="),
         (CODES, {"colors": COLORS // 2}, COLORS[MASK], r"colour \(128, 0, 0\) at x=3, y=2"),
         (CODES, {"ids": {0: 0, 1: 1}}, MASK, "holds 2"),
+        (TWO, {}, Image.fromarray(COLORS[BINARY]).quantize(), "black is entry 1.*colors="),
+        (CODES, {}, Image.fromarray(COLORS[MASK]).quantize(), "black is entry 2"),
     ],
 )
 def test_an_unknown_value_names_its_file(tmp_path, codes, options, stored, message):
     with pytest.raises(ValueError, match=rf"scene\d_mask.png: .*{message}"):
         loaders(tmp_path, ClassMaskBlock(codes, **options), stored)
+
+
+def test_files_that_cannot_keep_their_classes_are_refused(tmp_path):
+    for codes, mask in ((CODES, MASK), (TWO, BINARY)):
+        with pytest.raises(ValueError, match="it is a JPEG"):
+            loaders(tmp_path, ClassMaskBlock(codes), mask, "jpg")
+
+    def chunk(kind, data):
+        return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+    header, row = struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0), b"\0" + b"\0\1" * 3
+    deep = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(row)) + chunk(b"IEND", b"")
+    with pytest.raises(ValueError, match="channels of 16 bits"):
+        ClassMaskBlock(CODES).type_tfms[0](deep)
 
 
 def test_a_broken_file_is_named(tmp_path):
@@ -172,6 +203,24 @@ def test_padding_is_void_for_the_loss_and_the_metrics(tmp_path, codes, void, tfm
     image, unpadded = loaders(tmp_path, ClassMaskBlock(codes), MASK).valid.one_batch()
     expected = F.cross_entropy(learn.model(image.as_subclass(torch.Tensor)), unpadded.as_subclass(torch.Tensor))
     assert list(learn.validate()) == pytest.approx([expected.item()] + [1] * 8)
+
+
+class ThroughArrays(ItemTransform):
+    """As the transforms of other libraries are wrapped."""
+
+    def encodes(self, sample):
+        return PILImage.create(np.array(sample[0])), PILMask.create(np.array(sample[1]))
+
+
+def test_padding_is_void_after_a_users_own_transform(tmp_path):
+    dls = loaders(tmp_path, ClassMaskBlock(CODES), MASK, item_tfms=[ThroughArrays(), Resize(40, "pad")])
+    assert (dls.valid.one_batch()[1][0] == 255).sum() == 16 * 40
+
+
+def test_a_loss_that_would_learn_the_padding_is_refused(tmp_path):
+    dls = loaders(tmp_path, ClassMaskBlock(TWO), BINARY, item_tfms=Resize(40, "pad"))
+    with pytest.raises(ValueError, match=r"SegmentationLoss\(dls\)"):
+        Learner(dls, ByColor(1), BCEWithLogitsLossFlat(), metrics=MeanDice()).validate()
 
 
 def test_batch_transforms_pad_with_void(tmp_path):
@@ -242,6 +291,14 @@ def test_the_loss_under_a_sigmoid(multilabel):
     assert validated(logits, targets, MeanIoU(), loss) == [MeanIoU(255, multilabel=multilabel)(decoded, targets)]
 
 
+@pytest.mark.parametrize(("thresh", "multilabel"), [(0.8, False), ([0.2, 0.8], True)])
+def test_the_losss_thresholds_hold_for_decoding_and_for_the_metrics(thresh, multilabel):
+    logits, loss = torch.randn(2, 2, 6, 7), SegmentationLoss(void=(), multilabel=multilabel, thresh=thresh)
+    expected = logits.sigmoid() > torch.tensor(thresh).view(2, 1, 1) if multilabel else logits.softmax(1)[:, 1] > thresh
+    assert torch.equal(loss.decodes(loss.activation(logits)), expected.long())
+    assert validated(logits, expected.long(), MeanIoU(), loss) == [1]
+
+
 def test_a_batch_that_is_all_void_teaches_nothing():
     logits = torch.randn(2, 3, 4, 4, requires_grad=True)
     loss = SegmentationLoss(CODES, 255)(logits, torch.full((2, 4, 4), 255))
@@ -252,6 +309,8 @@ def test_a_batch_that_is_all_void_teaches_nothing():
 def test_the_loss_refuses_what_it_cannot_read():
     with pytest.raises(ValueError, match="no codes to find void in"):
         SegmentationLoss()
+    with pytest.raises(ValueError, match="one class is left"):
+        SegmentationLoss(["unlabeled", "road"])(torch.randn(1, 2, 24, 40), torch.tensor(BINARY)[None])
     with pytest.raises(TypeError, match="void=255"):
         SegmentationLoss(255)
     with pytest.raises(ValueError, match="255 may mean class 1"):

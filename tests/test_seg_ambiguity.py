@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.vision.all import BCELossFlat, BCEWithLogitsLossFlat, CrossEntropyLossFlat, DiceLoss
-from monai.losses import DiceLoss as MonaiDiceLoss
+from fastai.vision.all import BCELossFlat, BCEWithLogitsLossFlat, CrossEntropyLossFlat, DiceLoss, MSELossFlat
+from monai import losses as monai
 from segmenters import any_loss, echo_learner, squares, validated
 from sklearn.metrics import f1_score, jaccard_score
 from torch import nn
@@ -21,7 +21,6 @@ from fastai_ensemble import (
     seg_metrics,
     seg_scores,
 )
-from fastai_ensemble.segmentation.loss_hints import hints_of
 
 MASKS = squares()
 LOGITS = (MASKS[:, None] * 2 - 1) * 4.5
@@ -60,7 +59,7 @@ def test_logits_that_look_like_something_else_in_one_batch(bs, first, order):
     assert report.most_confused().pixels.sum() == (masks != (logits[:, 0].sigmoid() > 0.4)).sum()
 
 
-@pytest.mark.parametrize("loss", [BCEWithLogitsLossFlat(), MonaiDiceLoss(sigmoid=True)])
+@pytest.mark.parametrize("loss", [BCEWithLogitsLossFlat(), monai.DiceLoss(sigmoid=True)])
 def test_a_loss_on_logits_settles_small_positive_ones(loss):
     small = torch.full(LOGITS.shape, 0.2)
     assert validated(small, MASKS[:, None].float(), MacroRecall(classes=1), loss) == [1]
@@ -164,6 +163,7 @@ def test_other_names_for_void(name):
     assert MacroF1(codes=["a", "b", "avoid"])([0, 1, 1], [0, 1, 2]) < 1
 
 
+SETTINGS = {"void": 2}
 ENTROPY = CrossEntropyLossFlat(axis=1, ignore_index=2)
 
 
@@ -202,6 +202,7 @@ def summed(*parts):
     [
         Combined(),
         Combined().__call__,
+        lambda pred, targ: sum(F.cross_entropy(one, targ, None, ignore_index=SETTINGS["void"]) for one in [pred] * 2),
         Inline(),
         Weighted(nn.ModuleList([nn.CrossEntropyLoss(), nn.CrossEntropyLoss(ignore_index=2)])),
         Weighted([any_loss, partial(F.cross_entropy, ignore_index=2)]),
@@ -217,9 +218,58 @@ def test_ignore_index_is_found_inside_a_sum_of_losses(loss):
     assert validated(F.one_hot(MASKS, 3).movedim(-1, 1).float(), targets, MeanIoU(), loss) == [1]
 
 
-def test_a_loss_that_holds_its_learner_tells_only_of_itself():
-    learn = echo_learner(LOGITS, MASKS, loss=ENTROPY)
-    assert hints_of(lambda pred, targ: learn.model.weight).ignored == ()
+class OwnDice(nn.Module):
+    def __init__(self, ignore_index):
+        super().__init__()
+        self.ignore_index, self.n_calls = ignore_index, 0
+
+    def forward(self, pred, targ):
+        self.n_calls += 1
+        return pred.softmax(1).sum() * 0
+
+
+def test_what_a_dice_ignores_is_void_only_where_no_cross_entropy_counts_it():
+    masks = MASKS + 2 * MASKS.flip(1)
+    painted = F.one_hot(masks.clamp(min=1), 3).movedim(-1, 1).float()
+    assert validated(painted, masks, MeanIoU(), summed(dice := OwnDice(0))) == [1]
+    assert validated(painted, masks, MeanIoU(), summed(nn.CrossEntropyLoss(), dice)) == [MeanIoU()(painted, masks)]
+    assert validated(painted, masks, seg_metrics(), dice := OwnDice(0), bs=4) == [1] * 8 and dice.n_calls == 1
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        monai.DiceCELoss(softmax=True),
+        monai.FocalLoss(use_softmax=True),
+        monai.DiceFocalLoss(softmax=True),
+        nn.CrossEntropyLoss(),
+    ],
+)
+def test_under_a_softmax_one_hot_targets_score_as_their_indices(loss):
+    logits, masks = torch.randn(4, 3, 16, 20) - 3, MASKS + 2 * MASKS.flip(1)
+    one_hot = F.one_hot(masks, 3).movedim(-1, 1).float()
+    assert validated(logits, one_hot, seg_metrics(), loss) == list(seg_scores(logits, masks).values())
+
+
+def test_a_regression_overshoots_0_and_1():
+    noisy = MASKS[:, None] + 0.05 * torch.randn(LOGITS.shape)
+    assert validated(noisy, MASKS[:, None].float(), MeanIoU(), MSELossFlat()) == [1]
+
+
+def test_more_stacks_of_masks():
+    truth, codes = torch.stack([MASKS, MASKS.flip(1), MASKS.flip(2)], 1), ["liver", "kidney", "spleen"]
+    for masks, names in ((truth * 255, None), (truth[0], codes), (truth.flatten(2), codes)):
+        with pytest.raises(ValueError, match="multilabel=True"):
+            MacroF1(codes=names)(masks, masks)
+
+
+def test_rows_are_no_images_and_grey_levels_no_classes():
+    dice = MeanDice(exclude=0, per_image=True, empty=1)
+    with pytest.raises(ValueError, match=r"mask\[None\]"):
+        dice(MASKS[0] * 0, MASKS[0])
+    assert dice(MASKS * 0, MASKS * 0) == 1
+    with pytest.raises(ValueError, match="number the classes differently"):
+        MeanIoU()(MASKS * 200 + torch.randint(20, MASKS.shape), MASKS)
 
 
 def test_a_list_is_refused_outside_a_learner_and_is_its_heads_inside():

@@ -124,7 +124,10 @@ def test_an_excluded_background_still_costs_a_false_lesion():
     assert MeanDice(classes="lesion", codes=["lesion"])(torch.full((4, 1, 16, 20), 2.5), masks) == everywhere
 
 
-@pytest.mark.parametrize("loss", [nn.BCEWithLogitsLoss(), lambda p, t: F.binary_cross_entropy_with_logits(p, t) + 1])
+@pytest.mark.parametrize(
+    "loss",
+    [nn.BCEWithLogitsLoss(), lambda p, t: nn.BCEWithLogitsLoss()(p, t) + 1, lambda p, t: (p.sigmoid() * t).mean()],
+)
 def test_a_multilabel_learner_needs_no_argument(loss):
     logits, targets, *_ = stacked_case(0, True)
     assert validated(logits, targets.float(), MeanDice(), loss) == [MeanDice(multilabel=True)(logits, targets)]

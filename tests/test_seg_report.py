@@ -81,6 +81,13 @@ def test_each_label_has_a_threshold_of_its_own():
         report.most_confused()
 
 
+def test_a_label_that_is_in_no_image_gets_a_threshold_that_keeps_it_out():
+    truth = torch.stack([squares(), squares() * 0], 1).float()
+    probabilities = truth * 0.5 + 0.3 * torch.rand(truth.shape)
+    best = SegmentationReport.from_learner(echo_learner(probabilities, truth, loss=nn.BCELoss())).best_thresholds
+    assert MeanDice(multilabel=True, thresh=best)(probabilities, truth) == 1
+
+
 def test_the_report_takes_the_options_that_the_learners_metrics_agree_on():
     masks, codes = squares(), ["<i>", "lesion"]
     metrics = [MeanDice(codes=codes, exclude="<i>", per_image=True), MeanIoU(codes=codes, exclude="<i>", classes=1)]

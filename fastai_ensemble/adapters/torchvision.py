@@ -72,7 +72,7 @@ class TorchvisionDetector(Detector):
         # Only the modules that choose between loss and boxes switch, so batch norm learns nothing from validation.
         # Faster R-CNN samples its proposals; a fixed seed makes the losses of two epochs comparable.
         device = next(self.core.parameters()).device
-        gpus = [device.index] if device.type == "cuda" else []
+        gpus = [device.index] if device.type == "cuda" and torch.cuda.is_initialized() else []
         with modes_restored(self.core), torch.random.fork_rng(gpus):
             for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
                 generator.manual_seed(0)

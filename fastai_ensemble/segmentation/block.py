@@ -54,6 +54,19 @@ class OpenClassMask(Transform):
         return PILClassMask(Image.fromarray(self.mask_format.read(readable).astype(self.mask_dtype)))
 
 
+class KeepClassMask(Transform):
+    """Gives a mask its class back, after a transform of the user's own has made a plain `PILMask` of it."""
+
+    order = 0.5  # Before `Resize`.
+
+    def encodes(self, mask: PILMask) -> PILClassMask:
+        return mask
+
+
+class KeepClassMaskAgain(KeepClassMask):
+    order = 4.5  # Before `ToTensor`. A `DataBlock` keeps only one transform of a class.
+
+
 class PadWithVoid(Transform):
     """Gives padding the void value, once the other transforms have run."""
 
@@ -128,13 +141,13 @@ def ClassMaskBlock(
         mask_format = MaskFormat({}, table)
     elif ids is not None:
         classes |= {int(value): _class_of(meaning, names, void_values[0], "ids") for value, meaning in ids.items()}
-        mask_format = MaskFormat(classes)
+        mask_format = MaskFormat(classes, is_stated=True)
     else:
         classes |= {index: index for index in range(len(names))}
         is_binary = len(names) == 2 or set(range(len(names))) - set(void_classes) == {0, 1}
-        mask_format = MaskFormat(classes, white=1) if is_binary else MaskFormat(classes, border=void_values[0])
+        mask_format = MaskFormat(classes, white=1 if is_binary else None, void=void_values)
     return TransformBlock(
         type_tfms=OpenClassMask(mask_format, len(names), SegmentationLoss(void=void_values)),
-        item_tfms=[AddMaskCodes(names), PadWithVoid(void_values)],
+        item_tfms=[AddMaskCodes(names), KeepClassMask, KeepClassMaskAgain, PadWithVoid(void_values)],
         batch_tfms=[IntToFloatTensor, PadWithVoid(void_values)],
     )

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from .codes import Classes, Codes, as_class_spec, as_codes, block_void_of, codes_of, resolve_void
 from .counts import as_indices, is_void
-from .options import check_choice
-from .refusals import stray_error
-from .shapes import align, as_tensor, main_output, split_void
+from .decisions import Reading, decide
+from .options import Thresh, as_thresholds, check_choice
+from .refusals import check_false_positives_count, stray_error
+from .shapes import Batch, align, as_tensor, main_output, split_void
 
 _IGNORED = -100
 
@@ -25,7 +26,7 @@ class SegmentationLoss(nn.Module):
         weight: A weight for each class; under a sigmoid, that of each channel's true pixels.
         label_smoothing: The share of each target that is spread over all classes.
         multilabel: Whether each channel is a label of its own, with targets `[N, C, ...]` of 0 and 1.
-        thresh: The probability above which a sigmoid is decoded as a yes.
+        thresh: The probability above which a binary or multi-label model says yes, or one for each channel; 0.5.
         reduction: `'mean'` over the pixels that count, which is 0 if there are none; `'sum'`; or `'none'`.
     """
 
@@ -39,7 +40,7 @@ class SegmentationLoss(nn.Module):
         weight: Tensor | list[float] | None = None,
         label_smoothing: float = 0.0,
         multilabel: bool = False,
-        thresh: float = 0.5,
+        thresh: Thresh = None,
         reduction: str = "mean",
     ) -> None:
         super().__init__()
@@ -47,13 +48,13 @@ class SegmentationLoss(nn.Module):
             raise TypeError(f"`data` is {data!r}; pass the `DataLoaders` first, and void as `void={data!r}`")
         dls = data if isinstance(data, DataLoaders) else None
         codes = as_codes(data) if dls is None else codes_of(dls)
-        if codes is None and void is None:
+        if codes is None and void is None and not multilabel:
             raise ValueError(
                 "there are no codes to find void in; pass loaders that have them, or `void=` (() for none)"
             )
         check_choice("reduction", reduction, ("mean", "sum", "none"))
         self.ignore_index = resolve_void(as_class_spec(void, "void"), codes, (), block_void_of(dls))
-        self.label_smoothing, self.multilabel, self.thresh = label_smoothing, multilabel, thresh
+        self.label_smoothing, self.multilabel, self.thresh = label_smoothing, multilabel, as_thresholds(thresh)
         self.reduction = reduction
         self.register_buffer("weight", None if weight is None else as_tensor(weight).float())
 
@@ -65,6 +66,12 @@ class SegmentationLoss(nn.Module):
         batch, void = split_void(batch, self.ignore_index)
         logits, targets = batch.preds, batch.targets
         skipped, weight = is_void(targets, void), None if self.weight is None else self.weight.to(logits.device)
+        if not self.multilabel:
+            check_false_positives_count(max(logits.shape[1], 2), void, None)
+        if weight is not None and weight.numel() != logits.shape[1]:
+            raise ValueError(
+                f"`weight` has {weight.numel()} values; pass one for each of the {logits.shape[1]} channels"
+            )
         if targets.is_cpu:
             self._check(targets.masked_fill(skipped, 0), 2 if self._has_sigmoid(logits) else logits.shape[1], void)
         if self._has_sigmoid(logits):
@@ -80,8 +87,6 @@ class SegmentationLoss(nn.Module):
         return total if self.reduction == "sum" else total / sizes.sum().clamp(min=1e-12)
 
     def _binary(self, logits: Tensor, targets: Tensor, weight: Tensor | None) -> Tensor:
-        if weight is not None and weight.numel() != (logits.shape[1] if self.multilabel else 1):
-            raise ValueError(f"`weight` has {weight.numel()} values; under a sigmoid, pass one for each channel")
         smoothed = targets.to(logits) * (1 - self.label_smoothing) + self.label_smoothing / 2
         weight = None if weight is None else weight.view(-1, *[1] * (logits.ndim - 2))
         return F.binary_cross_entropy_with_logits(logits, smoothed, pos_weight=weight, reduction="none")
@@ -99,10 +104,10 @@ class SegmentationLoss(nn.Module):
 
     def decodes(self, probabilities: Tensor) -> Tensor:
         """Predicted masks, as `predict` and `show_results` give them."""
-        if not self._has_sigmoid(probabilities):
-            return probabilities.argmax(1)
-        answers = (probabilities > self.thresh).long()
-        return answers if self.multilabel else answers[:, 0]
+        preds = as_tensor(probabilities)
+        like_targets = preds if self.multilabel else preds[:, 0]
+        thresh = self.thresh if self.multilabel or preds.shape[1] <= 2 else None
+        return decide(Batch(preds, like_targets, self.multilabel), thresh, Reading.PROBABILITIES).clamp(min=0)
 
     def extra_repr(self) -> str:
         return f"void={self.ignore_index}"

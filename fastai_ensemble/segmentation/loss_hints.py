@@ -1,34 +1,71 @@
 """What a learner's loss tells of its targets and of its model's output."""
 
-import dis
+import copy
 import inspect
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from numbers import Integral, Real
-from types import CodeType
 from typing import NamedTuple
 
+import torch
 from fastai.learner import Learner
+from fastai.losses import BaseLoss
+from fastai.torch_core import apply
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from .loss import SegmentationLoss
 
 _MAX_DEPTH = 5
-_BCE_ON_LOGITS = {"binary_cross_entropy_with_logits", "multilabel_soft_margin_loss", "sigmoid_focal_loss"}
-_BCE_ON_PROBABILITIES = "binary_cross_entropy"
+_ENTROPY, _BCE_ON_LOGITS, _BCE = "cross_entropy", "binary_cross_entropy_with_logits", "binary_cross_entropy"
+_CALL_OF_MODULE = {
+    nn.CrossEntropyLoss: _ENTROPY,
+    nn.NLLLoss: "nll_loss",
+    nn.BCEWithLogitsLoss: _BCE_ON_LOGITS,
+    nn.BCELoss: _BCE,
+    nn.MSELoss: "mse_loss",
+    nn.L1Loss: "l1_loss",
+}
+_ENTROPIES, _SOFTMAXES = {_ENTROPY, "nll_loss"}, {"softmax", "log_softmax"}
+_OVERLAP_LOSS = re.compile(r"dice|jaccard|tversky|iou|lovasz", re.IGNORECASE)
+_SIGMOIDS = {_BCE_ON_LOGITS, "multilabel_soft_margin_loss", "log_sigmoid"}
 
 
 class LossHints(NamedTuple):
     ignored: tuple[int, ...] = ()
-    """The target values that any part of the loss ignores."""
+    """The target values that it ignores."""
     is_per_channel: bool = False
     """Whether it takes each channel as a yes or no of its own."""
     is_multilabel: bool = False
     """Whether it says that each is a label, so that one channel is not two classes."""
+    has_softmax: bool = False
     takes_logits: bool = False
-    """Whether it puts each channel through a sigmoid."""
-    thresh: float | None = None
+    is_regression: bool = False
+    """Whether it draws the output itself towards 0 and 1, which the output then overshoots."""
+    thresh: tuple[float, ...] | None = None
     """The probability above which fastai decodes a yes."""
+    is_torchs_own: bool = False
+    """Whether it is one of torch's losses alone, which skips nothing but `ignored`."""
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes which of torch's functions a loss calls, and the `ignore_index` of its cross-entropies."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: set[str] = set()
+        self.ignored: set[int] = set()
+
+    def __torch_function__(
+        self, func: Callable, types: object, args: Sequence = (), kwargs: dict | None = None
+    ) -> object:
+        name = getattr(func, "__name__", "")
+        self.calls.add(name)
+        if name in _ENTROPIES and kwargs and "ignore_index" in kwargs:
+            self.ignored.add(int(kwargs["ignore_index"]))
+        return func(*args, **(kwargs or {}))
 
 
 def _members(part: object) -> dict[str, object]:
@@ -62,42 +99,49 @@ def _parts(part: object, seen: set[int], depth: int = 0) -> Iterator[tuple[objec
                 yield from _parts(member, seen, depth + 1)
 
 
-def _function_of(part: object) -> object:
-    return part if inspect.isroutine(part) else getattr(type(part), "forward", type(part).__call__)
+def _stated_indices(members: dict[str, object]) -> set[int]:
+    stated = members.get("ignore_index")
+    return {int(one) for one in (stated if isinstance(stated, list | tuple) else [stated]) if isinstance(one, Integral)}
 
 
-def _passed_as_ignore_index(code: CodeType, members: dict[str, object]) -> Iterator[object]:
-    """The numbers and variables that `code` passes by that keyword, as in `F.cross_entropy(..., ignore_index=255)`."""
-    steps: list[dis.Instruction] = []
-    for step in dis.get_instructions(code):
-        keywords = code.co_consts[step.arg or 0] if step.opname in ("KW_NAMES", "LOAD_CONST") else None
-        if isinstance(keywords, tuple) and "ignore_index" in keywords:
-            # The keywords' values are the last loads before their names, unless one of them takes working out.
-            loads = steps[keywords.index("ignore_index") - len(keywords) :]
-            if all(load.opname.startswith("LOAD_") and not isinstance(load.argval, tuple) for load in loads):
-                yield members.get(loads[0].argval) if isinstance(loads[0].argval, str) else loads[0].argval
-        steps[len(steps) - (step.opname == "LOAD_ATTR") :] = [step]  # `self.void` is one load.
+def _watch(learn: Learner) -> _Recorder:
+    """Run the loss on the first image of the learner's batch. Its code may hold branches that it never takes."""
+    recorder = _Recorder()
+    # The copy keeps what the loss notes on itself as it was. A loss that fails on one image tells what it can.
+    with suppress(Exception), torch.no_grad():
+        loss = copy.copy(learn.loss_func)
+        pred, targets = apply(lambda part: part[:1] if getattr(part, "ndim", 0) else part, (learn.pred, learn.yb))
+        with recorder:
+            loss(pred, *targets)
+    return recorder
 
 
-def hints_of(loss: object) -> LossHints:
-    """Read a loss function, be it a module, a function, a partial, or a sum of several."""
-    ignored: set[int] = set()
-    calls: set[str] = set()
-    has_sigmoid, is_multilabel, takes_logits, thresh = False, False, False, None
-    for part, members in _parts(loss, set()):
-        function = _function_of(part)
-        code = getattr(function, "__code__", None)
-        stated = members.get("ignore_index")
-        indices = [*stated] if isinstance(stated, list | tuple) else [stated]
-        indices.extend(_passed_as_ignore_index(code, members) if code else ())
-        ignored |= {int(index) for index in indices if isinstance(index, Integral)}
-        calls |= {getattr(function, "__name__", ""), *(code.co_names if code else ())}
-        if hasattr(part, "decodes") and isinstance(own := members.get("thresh"), Real):
-            thresh = float(own)
-        has_sigmoid |= members.get("sigmoid") is True  # As MONAI's losses say it.
-        is_multilabel |= members.get("multilabel") is True or str(members.get("mode")) == "multilabel"
-        takes_logits |= isinstance(part, SegmentationLoss)
-    on_logits, on_probabilities = has_sigmoid or bool(calls & _BCE_ON_LOGITS), _BCE_ON_PROBABILITIES in calls
-    is_per_channel = on_logits or on_probabilities
-    takes_logits |= on_logits and not on_probabilities
-    return LossHints(tuple(sorted(ignored)), is_per_channel, is_multilabel, takes_logits, thresh)
+def hints_of(learn: Learner) -> LossHints:
+    """Read a learner's loss, be it a module, a function, a partial, or a sum of several. The learner is on a batch."""
+    loss = getattr(learn, "loss_func", None)
+    if isinstance(loss, SegmentationLoss):
+        return LossHints(loss.ignore_index, is_multilabel=loss.multilabel, takes_logits=True, thresh=loss.thresh)
+    inner = loss.func if isinstance(loss, BaseLoss) else loss
+    is_torchs_own = type(inner) in _CALL_OF_MODULE and type(loss).__module__.startswith(("torch.", "fastai."))
+    watched = _Recorder() if is_torchs_own else _watch(learn)
+    calls, parts = {_CALL_OF_MODULE[type(inner)]} if is_torchs_own else watched.calls, list(_parts(loss, set()))
+    ignored, threshs = watched.ignored | _stated_indices(_members(loss)) | _stated_indices(_members(inner)), []
+    for part, members in parts:
+        # Beside a cross-entropy, what a Dice ignores is a class that it leaves out, and whose pixels still count.
+        if not (watched.ignored and _OVERLAP_LOSS.search(getattr(part, "__name__", type(part).__name__))):
+            ignored |= _stated_indices(members)
+        if hasattr(part, "decodes") and isinstance(thresh := members.get("thresh"), Real):
+            threshs.append((float(thresh),))
+    flags = {name for _, members in parts for name, value in members.items() if value is True}
+    calls_softmax, calls_sigmoid = bool(calls & (_ENTROPIES | _SOFTMAXES)), bool(calls & {*_SIGMOIDS, _BCE, "sigmoid"})
+    return LossHints(
+        ignored=tuple(sorted(ignored)),
+        is_per_channel=calls_sigmoid and not calls_softmax,
+        is_multilabel="multilabel" in flags or any(str(members.get("mode")) == "multilabel" for _, members in parts),
+        has_softmax=calls_softmax and ("softmax" in flags or not calls_sigmoid),
+        # A bare sigmoid proves less: many a Dice loss applies one to what are probabilities already.
+        takes_logits=bool(calls & _SIGMOIDS) or "sigmoid" in flags,
+        is_regression=bool(calls & {"mse_loss", "l1_loss", "smooth_l1_loss"}) and not (calls_softmax or calls_sigmoid),
+        thresh=threshs[0] if threshs else None,
+        is_torchs_own=is_torchs_own,
+    )

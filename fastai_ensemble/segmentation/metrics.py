@@ -70,13 +70,15 @@ class SegmentationMetric(Metric):
     def _shared_tally(self, learn: Learner) -> Tally:
         """The tally that another of the learner's metrics has begun on this batch, if it counts alike, or a new one."""
         others = [metric for metric in getattr(learn, "metrics", ()) if isinstance(metric, SegmentationMetric)]
-        own = Tally(self.counting, any(metric.averaging.per_image for metric in [self, *others]), learn)
-        for tally in (metric.tally for metric in others):
-            is_on_this_batch = tally.first_output is not None and tally.first_output() is main_output(learn.pred)
-            if is_on_this_batch and tally.reader == own.reader and tally.per_image >= self.averaging.per_image:
-                tally.is_shared = True
-                return tally
-        return own
+        output, per_image = main_output(learn.pred), any(metric.averaging.per_image for metric in [self, *others])
+        begun = [one.tally for one in others if one.tally.first_output and one.tally.first_output() is output]
+        begun = [tally for tally in begun if tally.per_image >= self.averaging.per_image]
+        shared = next((tally for tally in begun if tally.counting == self.counting), None)
+        if shared is None:  # Other options may still come to the same, as a name and its index do.
+            own = Tally(self.counting, per_image, learn)
+            shared = next((tally for tally in begun if tally.reader == own.reader), own)
+        shared.is_shared = shared in begun
+        return shared
 
     def accumulate(self, learn: Learner) -> None:
         is_first = not self._n_batches
@@ -134,7 +136,7 @@ class SegmentationMetric(Metric):
         words += ["per_image"] * averaging.per_image + [f"empty_{averaging.empty or 0:g}"] * (
             averaging.empty is not None
         )
-        words += [f"at_{one:g}" for one in thresh or ()]
+        words += [f"at_{thresh[0]:g}" if len(thresh) == 1 else "at_each"] if thresh else []
         # fastai writes the name into a page as it is.
         return re.sub(r"[^\w.]+", "_", "_".join(map(str, words)))
 

@@ -15,7 +15,7 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise ValueError(f"`{name}` is {value!r}; pass {' or '.join(map(repr, choices))}")
 
 
-def _as_thresholds(thresh: Thresh) -> tuple[float, ...] | None:
+def as_thresholds(thresh: Thresh) -> tuple[float, ...] | None:
     if thresh is None:
         return None
     plain = thresh.tolist() if hasattr(thresh, "tolist") else thresh
@@ -42,7 +42,7 @@ class Counting:
         cls, void: Classes, codes: Codes, axis: int, multilabel: bool | None = None, thresh: Thresh = None
     ) -> "Counting":
         check_choice("multilabel", multilabel, (True, False, None))
-        counting = cls(as_class_spec(void, "void"), as_codes(codes), axis, multilabel, _as_thresholds(thresh))
+        counting = cls(as_class_spec(void, "void"), as_codes(codes), axis, multilabel, as_thresholds(thresh))
         if counting.codes is not None:  # A wrong name is refused now, not after an epoch.
             indices_of(counting.void or (), counting.codes, "void")
         return counting

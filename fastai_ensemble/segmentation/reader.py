@@ -16,6 +16,8 @@ from .shapes import Batch, align, split_void
 
 MAX_CLASSES = 10_000_000
 """Also the most classes times images in one batch, where images are kept apart."""
+_NO_CLASS_HOT = -1
+_LEAST_IMAGE_SIDE = 16
 
 
 def may_be_masks(preds: Tensor, targets: Tensor) -> bool:
@@ -35,35 +37,66 @@ class BatchReader(NamedTuple):
     multilabel: bool | None
     thresh: tuple[float, ...] | None
     loss: LossHints
+    block_void: tuple[int, ...]
 
     @classmethod
     def of(cls, counting: Counting, learn: Learner | None) -> "BatchReader":
-        dls, loss = (
-            getattr(learn, "dls", None),
-            LossHints() if learn is None else hints_of(getattr(learn, "loss_func", None)),
-        )
+        dls, loss = getattr(learn, "dls", None), LossHints() if learn is None else hints_of(learn)
         codes = counting.codes or codes_of(dls)
         void = resolve_void(counting.void, codes, loss.ignored, block_void_of(dls))
-        return cls(codes, void, counting.axis, counting.multilabel, counting.thresh, loss)
+        return cls(codes, void, counting.axis, counting.multilabel, counting.thresh, loss, block_void_of(dls))
 
     def _is_multilabel(self, preds: Tensor, targets: Tensor) -> bool:
         if self.multilabel is not None or self.loss.is_multilabel:
             return self.multilabel is not False
-        if not self.loss.is_per_channel or not preds.ndim == targets.ndim > 1:
+        if not self.loss.is_per_channel or not self._has_same_channels(preds, targets):
             return False
-        n_channels = preds.shape[self.axis]
         # Three axes are one channel of images, unless the codes name the second.
-        return targets.shape[self.axis] == n_channels > 1 and (preds.ndim != 3 or len(self.codes or ()) == n_channels)
+        return preds.ndim != 3 or len(self.codes or ()) == preds.shape[self.axis]
+
+    def _has_same_channels(self, preds: Tensor, targets: Tensor) -> bool:
+        return preds.ndim == targets.ndim > 1 and preds.shape[self.axis] == targets.shape[self.axis] > 1
+
+    def check_loss_skips_void(self, targets: Tensor) -> None:
+        """Refuse a batch whose padding torch's binary cross-entropy would take for a target far above 1."""
+        if (
+            self.loss.is_torchs_own
+            and not self.loss.has_softmax
+            and self.block_void
+            and is_void(targets, self.block_void).any()
+        ):
+            raise ValueError(
+                f"the masks hold {self.block_void[0]} for padding or void, which the learner's loss takes for a "
+                "target; pass `loss_func=SegmentationLoss(dls)`"
+            )
 
     def read(self, preds: Tensor, targets: Tensor, per_image: bool) -> tuple[Batch, Rules]:
         """A batch in its one form, and the rules by which to count it."""
-        batch = align(preds, targets, self.axis, self._is_multilabel(preds, targets))
-        batch, void = split_void(batch, self.void)
+        is_multilabel, void = self._is_multilabel(preds, targets), self.void
+        if self.loss.has_softmax and not is_multilabel and self._has_same_channels(preds, targets):
+            # One-hot targets, as MONAI's losses take them. A pixel of no class is unlabelled.
+            best, classes = targets.float().max(self.axis)
+            targets, void = classes.masked_fill_(best == 0, _NO_CLASS_HOT), tuple({*void, _NO_CLASS_HOT})
+        batch, void = split_void(align(preds, targets, self.axis, is_multilabel), void)
+        has_sigmoid = not batch.holds_masks and (is_multilabel or batch.preds.shape[1] == 1)
+        if self.loss.is_regression and has_sigmoid:
+            batch = batch._replace(preds=batch.preds.clamp(0, 1))
         thresh = self.thresh
+        if thresh is None and (has_sigmoid or batch.preds.shape[1:2] == (2,)):
+            thresh = self.loss.thresh
         refusals.check_thresh(thresh, batch)
-        if thresh is None and self.loss.thresh and (batch.is_multilabel or batch.preds.shape[1:2] == (1,)):
-            thresh = (self.loss.thresh,)
         n_classes = 2 if batch.is_multilabel else self.stated_classes(batch) or self._classes_in_masks(batch)
+        if (
+            per_image
+            and batch.holds_masks
+            and targets.ndim == 2
+            and min(targets.shape) >= _LEAST_IMAGE_SIDE
+            and not is_multilabel
+        ):
+            raise ValueError(
+                f"with `per_image`, each row of a mask of shape {list(targets.shape)} would be an image. For one image "
+                "pass `mask[None]`, and for a batch of flat ones `masks[:, None]`"
+            )
         if n_classes * (len(batch.preds) if per_image else 1) > MAX_CLASSES:
             raise ValueError(
                 f"{len(batch.preds):,} images of {n_classes:,} classes are over the {MAX_CLASSES:,} counts that a "
@@ -91,7 +124,7 @@ class BatchReader(NamedTuple):
         highest = max((int(side.masked_fill(is_void(side, self.void), 0).max()) for side in sides), default=0)
         if highest >= MAX_CLASSES:
             raise refusals.stray_error(highest, MAX_CLASSES, self.void, "masks")
-        return max(highest, 0) + 1
+        return max(highest, 1) + 1
 
     def has_binary_targets(self, targets: Tensor) -> bool:
         return bool(is_void(as_indices(targets), (0, 1, *self.void)).all())

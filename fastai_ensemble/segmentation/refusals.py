@@ -126,7 +126,9 @@ class Doubts:
         shape = self.shape = tuple(preds.shape)
         # The codes of stacked masks name their channels, perhaps after a background.
         may_be_channels = n_codes in (0, shape[axis], shape[axis] + 1) or n_codes == shape[-1] > 2
-        self.may_be_stacked |= preds.ndim > 3 and may_be_channels
+        self.may_be_stacked |= (
+            may_be_channels if preds.ndim > 3 else preds.ndim == 3 and n_codes > 2 and n_codes in shape
+        )
         # In a square image, one pixel to a row or column is a line.
         axes = [] if preds.ndim == 3 and shape[1] == shape[2] and shape[1] > 16 else [axis, -1]
         sides = [targets] if preds.is_floating_point() else [targets, preds]
@@ -166,7 +168,8 @@ def check_unnamed_masks(table: np.ndarray, are_floats: bool) -> None:
     true, predicted = true[true > 0], predicted[predicted > 0]
     if len(true) and len(predicted):
         gap = max(true[0] - predicted[-1], predicted[0] - true[-1])
-        if gap >= _GREY_LEVEL or (are_floats and gap > 0 and true[-1] == 1):
+        is_graded = true[-1] == 1 and (predicted[-1] >= _GREY_LEVEL or (are_floats and gap > 0))
+        if gap >= _GREY_LEVEL or is_graded:
             raise ValueError(
                 f"apart from 0, the predictions hold {predicted[:5].tolist()} and the targets {true[:5].tolist()}, so "
                 "they seem to number the classes differently. Pass class indices for both (`preds > 0` of logits; "

@@ -18,7 +18,6 @@ from .metrics import MacroF1, Options, OptionsBeyondCodes, SegmentationMetric
 from .scores import ClassCounts, Score, mean_of_known
 from .shapes import NO_CLASS
 from .survey import Survey, run_survey
-from .tally import Tally
 from .thresholds import THRESHOLDS, best_of
 
 _SCORES: tuple[Score, ...] = get_args(Score)
@@ -65,7 +64,7 @@ class SegmentationReport:
         """
         given = {name: value for name, value in {"void": void, "codes": codes}.items() if value is not None}
         metric = MacroF1(**cast(Options, _options_of(learn) | given | kwargs))
-        survey = Survey(Tally(metric.counting, metric.averaging.per_image, learn), metric.averaging, n_worst)
+        survey = Survey(metric.counting, metric.averaging, n_worst)
         run_survey(learn, survey, ds_idx, dl)
         if not survey.tally.counts().labelled.any():
             raise ValueError("the loader is empty or all void, so there is nothing to report; pass another as `dl=`")

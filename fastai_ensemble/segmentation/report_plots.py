@@ -93,8 +93,8 @@ def _errors(one: WorstImage, is_binary: bool) -> np.ndarray:
 
 
 def _caption(one: WorstImage, name_of: Callable[[int], str]) -> str:
-    missed = ", ".join(map(name_of, one.missed[:2])) + ", ..." * (len(one.missed) > 2)
-    return f"errors: mean IoU {one.iou:.2f}" + (f"\na whole object missed: {missed}" if missed else "")
+    missed = ", ".join(map(name_of, one.missed[:1])) + ", ..." * (len(one.missed) > 1)
+    return f"errors: mean IoU {one.iou:.2f}" + (f"\nobject missed: {missed}" if missed else "")
 
 
 def plot_worst(

@@ -19,7 +19,7 @@ from ..modes import modes_restored
 from .counting import Rules, count_batch
 from .counts import as_indices, is_void
 from .decisions import Reading, decide, is_thresholded, rules_out_probabilities
-from .options import Averaging
+from .options import Averaging, Counting
 from .scores import ClassCounts
 from .shapes import Batch, as_tensor
 from .tally import Tally
@@ -53,9 +53,9 @@ def _image_name(loader: DataLoader, position: int) -> str:
 class Survey(Callback):
     """Gathers the counts, the confused pairs, the worst images and the threshold curve, and keeps no logits."""
 
-    def __init__(self, tally: Tally, averaging: Averaging, n_worst: int) -> None:
-        self.tally, self.averaging, self.n_worst = tally, averaging, n_worst
-        self.by_reading = {reading: Findings(Curve(averaging)) for reading in tally.readings}
+    def __init__(self, counting: Counting, averaging: Averaging, n_worst: int) -> None:
+        self.tally, self.averaging, self.n_worst = Tally(counting), averaging, n_worst
+        self.by_reading = {Reading.LOGITS: Findings(Curve(averaging))}
         self.n_pixels = self.n_images = 0
 
     def read_table(self, table: np.ndarray) -> ClassCounts:
@@ -64,6 +64,9 @@ class Survey(Callback):
     def after_batch(self) -> None:
         if not self.yb:
             raise ValueError("the loader has no targets to compare with; pass one with labels")
+        if not self.tally.n_batches:
+            self.tally = Tally(self.tally.counting, self.averaging.per_image, self.learn)
+            self.by_reading = {reading: Findings(Curve(self.averaging)) for reading in self.tally.readings}
         batch, rules = self.tally.add_from(self.learn)
         # An image at a time: the upsampled logits of a batch can take gigabytes.
         step = 1 if len(batch.size) > 1 or self.averaging.per_image else max(1, len(batch.targets))

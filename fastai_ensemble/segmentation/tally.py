@@ -94,6 +94,8 @@ class Tally:
             preds, targets = preds[:n_own], targets[:n_own]
         self.first_output = None if self.n_batches else weakref.ref(output)
         batch, rules = self._read(preds, targets)
+        if not self.n_batches:
+            self.reader.check_loss_skips_void(batch.targets)
         self._take(count_batch(batch, rules, self.readings))
         return batch, rules
 
@@ -102,7 +104,7 @@ class Tally:
         batch, rules = reader.read(preds, targets, self.per_image)
         if self._parts and batch.is_multilabel != self.is_multilabel:
             raise ValueError("some batches are multi-label and some are not; pass `multilabel=` to say which holds")
-        if reader.multilabel is None and not batch.is_multilabel and targets.numel():
+        if reader.multilabel is None and not (batch.is_multilabel or reader.loss.has_softmax) and targets.numel():
             self._doubts.note(preds, targets, reader.axis, len(reader.codes or ()))
         self.is_multilabel, self.n_classes = batch.is_multilabel, reader.stated_classes(batch) or self.n_classes
         return batch, rules
@@ -151,9 +153,9 @@ class Tally:
         total = add_counts([*self._parts.get(None, ()), *self._parts.get(self.reading, ())], self.per_image)
         self._check_strays(total)
         table = np.asarray(total.table)
+        table = table if self.n_classes else refusals.fold_white(table)
         self._doubts.check(table.sum(0))
         if self.n_classes is None:
-            table = refusals.fold_white(table)
             refusals.check_unnamed_masks(table.sum(0), are_floats=Reading.MASKS in self._parts)
         self._result = ClassCounts.from_table(table, self.reader.void, self.codes, self.is_multilabel)
         return self._result

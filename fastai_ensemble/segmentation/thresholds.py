@@ -73,6 +73,6 @@ class Curve:
 
 def best_of(scores: np.ndarray) -> float:
     """The threshold with the highest of `scores`; of several, the middle one, and 0.5 if none is known."""
-    scores = np.nan_to_num(scores, nan=-1)
+    scores = np.nan_to_num(scores, nan=1)  # A class that is in no image does best where it is never predicted.
     best = np.flatnonzero(scores >= scores.max() - 1e-12)
     return float(THRESHOLDS[best[len(best) // 2]])
