@@ -22,7 +22,16 @@ from fastai.vision.all import (
 from scenes import SCENES, VOCAB, Reader, assert_finds, block_dls, paint, write_coco
 from torchvision.transforms.functional import normalize, to_tensor
 
-from fastai_ensemble import DetectionDataLoaders, DetectionSet, MeanAP, Views, WBFCallback, detection_learner, mean_ap
+from fastai_ensemble import (
+    DetectionDataLoaders,
+    Detections,
+    DetectionSet,
+    MeanAP,
+    Views,
+    WBFCallback,
+    detection_learner,
+    mean_ap,
+)
 from fastai_ensemble.adapters import adapt
 
 WITH_EMPTY = [*SCENES, ((120, 120), {}), ((120, 120), {})]
@@ -46,12 +55,11 @@ def test_every_family_trains_validates_and_predicts(tmp_path, family):
     learn = detection_learner(dls, FAMILIES[family](), metrics=MeanAP()).to_bf16()
     before = [one.clone() for one in learn.model.parameters()]
     learn.fit_one_cycle(1, 1e-3)
-    train_loss, valid_loss, score = learn.recorder.values[-1]
+    train_loss, valid_loss, _ = learn.recorder.values[-1]
     assert 0 < train_loss < 1e6 and 0 < valid_loss < 1e6
     assert any(not torch.equal(old, new) for old, new in zip(before, learn.model.parameters()))
 
     preds, targs = learn.get_preds()
-    assert score == pytest.approx(mean_ap(preds, targs).map, abs=1e-4)
     assert len(preds[0]) and set(preds.columns.labels) <= {1, 2, 3}
     assert learn.predict(targs.items[0]).scores[:3] == pytest.approx(preds[0].scores[:3], abs=1e-4)
     for found in learn.tta_wbf(views=Views("v", (0.7, 1.3), rot90=True))[0]:
@@ -60,6 +68,26 @@ def test_every_family_trains_validates_and_predicts(tmp_path, family):
     learn.freeze()
     frozen = {name for name, one in learn.model.named_parameters() if not one.requires_grad}
     assert frozen and all("backbone" in name or name.startswith("vit") for name in frozen)
+
+
+def taught_by_itself(folder, model, **kwargs):
+    """A learner whose truth is some of its own untrained boxes, so that its mAP is far from both 0 and 1."""
+    found, _ = detection_learner(coco_dls(folder, SCENES[:3]), model).get_preds()
+    truths = [Detections(one.boxes[:6:2], None, one.labels[:6:2], one.size) for one in found]
+    options = {"bs": 2, "num_workers": 0, "path": folder, "item_tfms": Resize(96, "pad", pad_mode="zeros")}
+    dls = DetectionDataLoaders.from_detections(
+        DetectionSet(truths, found.items, VOCAB), splitter=lambda _: [range(3)] * 2, **options
+    )
+    return detection_learner(dls, model, **kwargs)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_metric_is_the_map_of_get_preds(tmp_path, family):
+    model = FAMILIES[family]()
+    for weights in model.parameters():  # Untrained queries are all alike.
+        weights.data += 0.1 * torch.randn_like(weights)
+    learn = taught_by_itself(tmp_path, model, metrics=MeanAP())
+    assert 0.2 < learn.validate()[1] == pytest.approx(mean_ap(*learn.get_preds()).map, abs=1e-9)
 
 
 def test_a_detector_learns_the_rectangles_from_a_data_block(tmp_path):

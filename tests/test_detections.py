@@ -12,7 +12,7 @@ from crowds import random_sets, rows_of
 from fastai.vision.all import TensorBBox, TensorMultiCategory
 from oracles import pycocotools_stats
 
-from fastai_ensemble import Detections, DetectionSet, fuse, mean_ap
+from fastai_ensemble import Detections, DetectionSet, SingleView, fuse, mean_ap
 
 BOX = [1, 2, 30, 40]
 
@@ -207,3 +207,71 @@ def test_a_failed_write_leaves_the_old_file_whole(coco, tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space left.*found\.json"):
         preds.save(tmp_path / "found.json")
     assert DetectionSet.load(tmp_path / "found.json") == preds[:3] and len(list(tmp_path.iterdir())) == 2
+
+
+def tracked(ids, **kwargs):
+    fields = {"track": ids, "offset": np.float16([[one, -one] for one in ids]).reshape(-1, 2)}
+    return Detections([np.add(BOX, 50 * one) for one in ids], [0.5] * len(ids), [1] * len(ids), fields=fields, **kwargs)
+
+
+def test_fields_follow_their_boxes(tmp_path):
+    preds = DetectionSet([tracked([3, 1, 2]), Detections([], [], []), tracked([7])], vocab=["a", "b"])
+    assert preds[0][[2, 0]] == tracked([2, 3]) and preds[::-1].with_vocab(["c", "b"])[0].fields["track"].tolist() == [7]
+    assert preds.to_dataframe().track.tolist() == [3, 1, 2, 7] and preds[2].to_torchvision()["offset"].shape == (1, 2)
+    assert preds[0].columns.mapped(np.diag([2, 2, 1])).fields["track"].tolist() == [3, 1, 2]
+    for saved in (preds, preds[1:2]):
+        saved.save(tmp_path / "found.json")
+        loaded = DetectionSet.load(tmp_path / "found.json")
+        assert loaded == saved and loaded[0].fields["offset"].dtype == torch.float16
+    with pytest.raises(ValueError, match="image 1 lacks the field 'track'"):
+        DetectionSet([preds[0], Detections([BOX], [1], [1])])
+    with pytest.raises(ValueError, match=r"the field 'track' has shape \(2,\)"):
+        Detections([BOX], [1], [1], fields={"track": [1, 2]})
+
+
+def test_a_sources_view_is_saved(tmp_path):
+    preds = DetectionSet([tracked([1])])
+    preds.with_catalog(replace(preds.catalog, view=(view := SingleView("h", 1.2, tile=64)))).save(tmp_path / "a.json")
+    assert DetectionSet.load(tmp_path / "a.json", like=preds).view == view
+
+
+def test_boxes_scores_and_labels_can_be_changed():
+    preds = DetectionSet([tracked([0]), tracked([0])], vocab=["a", "b"])
+    found = preds[1]
+    found.boxes *= 2
+    found.scores /= 2
+    found.labels = [0]
+    assert [rows_of(one).tolist() for one in preds] == [[[*BOX, 0.5, 1]], [[2, 4, 60, 80, 0.25, 0]]]
+    for name, value in {"boxes": [BOX, BOX], "scores": [2], "labels": [2]}.items():
+        with pytest.raises(ValueError, match=f"`{name}"):
+            setattr(found, name, value)
+    assert rows_of(found).tolist() == [[2, 4, 60, 80, 0.25, 0]]
+
+
+@pytest.mark.parametrize(
+    ("column", "value"), [("labels", -(2**40)), ("labels", -1), ("labels", 2**40), ("scores", 1.5), ("boxes", np.nan)]
+)
+def test_what_was_spoiled_in_place_is_refused_wherever_it_is_used(tmp_path, column, value):
+    (preds, other, _), targs = random_sets(n_images=3)
+    preds, other, targs = (one.with_vocab([*targs.vocab, "more"]) for one in (preds, other, targs))
+    getattr(preds[1], column).view(-1)[0] = value
+    calls = [
+        lambda: fuse([preds, other]),
+        lambda: fuse([preds[1], other[1]], "nms"),
+        lambda: preds.save(tmp_path / "found.json"),
+        lambda: mean_ap(preds, targs),
+    ]
+    named = [lambda: preds.with_vocab(preds.vocab), preds.to_dataframe, lambda: preds[1].names]
+    for call in calls + named * (column == "labels"):
+        with pytest.raises(ValueError, match=f"`{column}"):
+            call()
+    assert not list(tmp_path.iterdir())
+
+
+def test_equality_takes_in_all_that_both_know():
+    def truth(**kwargs):
+        return Detections([BOX], None, [0], **kwargs)
+
+    assert truth(vocab=["cat"]) == truth(vocab=["cat", "dog"], crowd=[False], area=[29 * 38]) == truth()
+    for other in (truth(vocab=["dog"]), truth(crowd=[True]), truth(area=[5]), truth(fields={"track": [1]})):
+        assert truth(vocab=["cat"]) != other and DetectionSet([other]) != DetectionSet([truth(vocab=["cat"])])

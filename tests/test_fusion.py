@@ -1,6 +1,7 @@
 """`fuse`: the paper, the promises of the default rule, and what holds for every method."""
 
 import multiprocessing
+import os
 import pickle
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from oracles import iou, paper_wbf
 from torchvision.ops import batched_nms
 
 from fastai_ensemble import Detections, DetectionSet, fuse
-from fastai_ensemble.fusion import METHODS, jobs
+from fastai_ensemble._native.compiling import kernel, subkernel
+from fastai_ensemble.fusion import METHODS, index, jobs
 
 BOX, FAR = [10, 10, 50, 50], [200, 200, 240, 240]
 NOTHING = Detections([], [], [])
@@ -39,7 +41,7 @@ def test_the_paper_method_follows_the_paper(seed):
     np.testing.assert_allclose(rows_of(fuse(sources, "wbf_paper", **options)), paper_wbf(sources, **options), 1e-6)
 
 
-def plain_default_rule(sources, weights):
+def plain_default_rule(sources, weights, sharpness=12):
     """The rule as docs/fusion.md words it."""
     left = [(row, source) for source, own in enumerate(sources) for row in rows_of(own)]
     left.sort(key=lambda entry: -entry[0][4] * weights[entry[1]])
@@ -53,7 +55,7 @@ def plain_default_rule(sources, weights):
         rows = np.array([seed, *(left[position][0] for *_, position in voters.values())])
         votes = rows[:, 4] * [weights[source] for source in (seed_source, *voters)]
         box = np.average(rows[:, :4], 0, votes)
-        box = np.average(rows[:, :4], 0, votes * [(iou(box, row[:4]) + 1e-3) ** 12 for row in rows])
+        box = np.average(rows[:, :4], 0, votes * [(iou(box, row[:4]) + 1e-3) ** sharpness for row in rows])
         won = min(1, np.dot(votes, [iou(box, row[:4]) for row in rows]) / sum(weights) / seed[4]) ** 2
         fused.append([*box, seed[4] * won / (seed[4] * won + 1 - seed[4] + 0.04 * (1 - won)), seed[5]])
         has_voted |= {id(left[position][0]) for *_, position in voters.values()}
@@ -70,6 +72,56 @@ def test_the_default_rule_follows_its_description(seed):
     sources = random_sources(seed, 2 + seed % 3)
     weights = np.random.default_rng(seed).uniform(0.5, 3, len(sources)) if seed % 2 else [1] * len(sources)
     np.testing.assert_allclose(rows_of(fuse(sources, weights=weights)), plain_default_rule(sources, weights), 1e-5)
+
+
+@pytest.mark.parametrize("sharpness", [0, 0.9, 2.5])
+def test_sharpness_may_be_a_fraction(sharpness):
+    sources = random_sources(0)
+    np.testing.assert_allclose(
+        rows_of(fuse(sources, sharpness=sharpness)), plain_default_rule(sources, [1] * 3, sharpness), 1e-6
+    )
+
+
+@every_method
+@pytest.mark.parametrize("seed", range(4))
+def test_the_members_weights_give_the_fused_box_and_its_fields(method, seed):
+    sets, _ = random_sets(seed, n_images=4)
+    sets = [DetectionSet(Detections(*own.columns[:3], fields={"copy": own.boxes}) for own in source) for source in sets]
+    options = {"weights": [1, 2, 3], "max_boxes": 8, "skip_box_thr": 0.1, "iou_thr": 1 if seed == 3 else None}
+    for fused, *sources in zip(fuse(sets, method, **options), *sets):
+        assert fused == fuse(sources, method, **options)
+        fused = fused[::-1]
+        for row, box in enumerate(fused.boxes):
+            members = torch.stack([sources[source].boxes[own] for source, own in fused.members(row)])
+            weights = fused.member_weights(row)
+            torch.testing.assert_close(weights @ members, box, atol=1e-3, rtol=0)
+            assert torch.equal(fused.fields["copy"][row], members[weights.argmax()])
+
+
+def test_a_field_that_a_source_lacks_is_left_out():
+    assert not fuse([one(fields={"track": [1]}), one()]).fields
+
+
+@pytest.mark.parametrize("method", ["wbf", "soft_nms"])
+def test_a_pile_of_boxes_is_refused(method):
+    pile = one()[np.zeros(10_000, int)]
+    with pytest.raises(ValueError, match=r"image 1 has thousands of boxes on one spot.*skip_box_thr"):
+        fuse(
+            [DetectionSet([one(), pile])] * 2, method, **{"min_score": 0, "sigma": 1e6} if method == "soft_nms" else {}
+        )
+    assert len(fuse([pile] * 2, "nms")) == 1
+
+
+@every_method
+@pytest.mark.parametrize("outliers", [[1e12], [1e6, -1e12, 1e18, 1e30]])
+def test_far_outliers_leave_the_search_local(method, outliers):
+    """Were it not local, this would pass the limit on pairs many times over."""
+    sources = random_sources(0, 2, n_objects=80_000, n_labels=1, extent=20_000)
+    far = Detections([[value, value, value, value] for value in outliers], [0.5] * len(outliers), [0] * len(outliers))
+    crowd = Detections(*DetectionSet([sources[0], far]).columns[:3])
+    fused = fuse([crowd, sources[1]], method)
+    assert fused[fused.boxes[:, 0].abs() < 1e5] == fuse(sources, method)
+    assert len(crowd) ** 2 // index.LANES > 10 * index.MAX_PAIRS
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -258,3 +310,13 @@ def test_kernels_work_where_nothing_can_be_cached():
         "from fastai_ensemble import *; print(len(fuse([Detections([[0, 0, 1, 1]], [1], [0])] * 2, 'nms')))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).stdout.strip() == b"1"
+
+
+@pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="only with numba's bounds checks on")
+def test_the_bounds_checks_reach_our_kernels():
+    @subkernel
+    def read(values, position):
+        return values[position]
+
+    with pytest.raises(IndexError):
+        kernel(lambda values: read(values, len(values)))(np.zeros(3))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.data.core import Datasets, TfmdLists
 from fastai.learner import Learner
 from fastai.vision import augment
@@ -136,4 +136,4 @@ def has_callback(learn: Learner, name: str) -> bool:
 def autocast_dtype(learn: Learner) -> torch.dtype | None:
     """The type that `to_fp16` or `to_bf16` asked for."""
     precision = next((cb for cb in learn.cbs if isinstance(cb, MixedPrecision)), None)
-    return None if precision is None else torch.bfloat16 if precision.amp_mode == "bf16" else torch.float16
+    return None if precision is None else torch.bfloat16 if precision.amp_mode == AMPMode.BF16 else torch.float16

@@ -16,7 +16,7 @@ from .internals import column_steps, input_getter
 Item = str | bytes | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 Items: TypeAlias = Item | Iterable[object] | pd.DataFrame
 """One image, several, or whatever else the learner's loader takes for items."""
-_FILE_OPENERS = ("PILBase.create", "load_upright")
+FILE_OPENERS = ("PILBase.create", "load_upright")
 
 
 def _is_one_item(items: Items) -> bool:
@@ -74,7 +74,7 @@ def image_inputs(dataset: Datasets) -> list[object]:
 def check_files_exist(dataset: object) -> None:
     """Refuse a data set that will open missing files. To an opener of the user's own, a path may be anything."""
     steps = column_steps(dataset)
-    if not steps or not steps[0] or steps[0][-1].name not in _FILE_OPENERS:
+    if not steps or not steps[0] or steps[0][-1].name not in FILE_OPENERS:
         return
     get, missing = input_getter(dataset), []
     for item in items_of(dataset) or ():

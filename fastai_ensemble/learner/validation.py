@@ -10,6 +10,7 @@ from fastcore.meta import delegates
 
 from ..adapters import Decode
 from ..data.internals import has_callback, is_sharded, shard_start
+from ..detections import DetectionSet
 from ..distributed import any_failure
 from ..fusion import FuseOptions, check_options, fuse
 from ..views import SingleView, as_views
@@ -27,10 +28,12 @@ class _OriginalPixels(Callback):
     _stateattrs = ("inference",)
     tta_views: list[SingleView]
     tta_decode: Decode | None = None
-    fusion: FuseOptions
 
     def is_needed(self) -> bool:
-        return True
+        raise NotImplementedError
+
+    def merge(self, sources: list[DetectionSet]) -> DetectionSet:
+        raise NotImplementedError
 
     def before_validate(self) -> None:
         self.inference: Inference | None = None
@@ -54,7 +57,7 @@ class _OriginalPixels(Callback):
         self.n_done += n_images
         n_all = len(self.inference.run.source)
         sources, targs = self.inference.sources_of(index % n_all for index in range(start, start + n_images))
-        self.learn.pred, self.learn.yb = fuse(sources, **self.fusion), () if targs is None else (targs,)
+        self.learn.pred, self.learn.yb = self.merge(sources), () if targs is None else (targs,)
 
     def after_validate(self) -> None:
         self.inference = None
@@ -77,6 +80,9 @@ class WBFCallback(_OriginalPixels):
     def is_needed(self) -> bool:
         return not has_callback(self.learn, "gather_preds")
 
+    def merge(self, sources: list[DetectionSet]) -> DetectionSet:
+        return fuse(sources, **self.fusion)
+
     def after_pred(self) -> None:
         # A learner made only to predict has the loss that fastai guesses from its blocks, which cannot take boxes.
         if not callable(self.loss_func) or self.loss_func is getattr(self.dls.train_ds, "loss_func", None):
@@ -87,7 +93,10 @@ class PlainDetections(_OriginalPixels):
     """Gives a `detection_learner`'s metrics the predictions of `get_preds`, unless a `WBFCallback` gives fused ones."""
 
     def __init__(self) -> None:
-        self.tta_views, self.fusion = [SingleView()], {}
+        self.tta_views = [SingleView()]
+
+    def merge(self, sources: list[DetectionSet]) -> DetectionSet:
+        return sources[0]
 
     def is_needed(self) -> bool:
         return bool(self.metrics and self.yb) and not any(isinstance(cb, WBFCallback) for cb in self.cbs)
