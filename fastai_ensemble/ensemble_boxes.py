@@ -11,8 +11,8 @@ import numpy as np
 
 from .detections import checks
 from .detections.checks import Numbers
-from .fusion.jobs import fuse_images
-from .fusion.options import MAX, RESCALED_MAX, Options, as_weights, check_options
+from .fusion.jobs import fuse_images, one_image
+from .fusion.options import MAX, RESCALED_MAX, Options, as_weights, make_options
 from .fusion.pipeline import InvalidBox
 
 __all__ = [
@@ -26,18 +26,19 @@ __all__ = [
 
 PerModel = Sequence[Numbers]
 Weights = Sequence[float] | None
+Settings = dict[str, object]
 Fused = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 _LEAST_WEIGHT = 1e-100
 """ensemble-boxes keeps the boxes of a model of weight 0, and counts them as votes."""
 
 
-def _options(n_models: int, method: str, weights: Weights, **settings: float | str) -> Options:
+def _options(n_models: int, method: str, weights: Weights, settings: Settings, skip_box_thr: float = 0.0) -> Options:
     if not n_models:
         raise ValueError("the lists are empty; pass the boxes of at least one model")
     if weights is not None:
         weights = [weight or _LEAST_WEIGHT for weight in as_weights(weights, n_models)]
-    return check_options(n_models, method, weights, **settings)  # type: ignore[arg-type]
+    return make_options(n_models, method, weights, settings, skip_box_thr, is_lenient=True)
 
 
 def _read_model(model: int, boxes: Numbers, scores: Numbers, labels: Numbers, width: int) -> Fused:
@@ -71,10 +72,10 @@ def _run(boxes_list: PerModel, scores_list: PerModel, labels_list: PerModel, opt
             f"{len(labels_list)}; give the three lists one entry per model"
         )
     models = [_read_model(model, *own, width) for model, own in enumerate(zip(boxes_list, scores_list, labels_list))]
-    inputs, offsets = list(zip(*models)), np.zeros((len(models), 2), np.int64)
-    offsets[:, 1] = [len(boxes) for boxes in inputs[0]]
+    inputs = list(zip(*models))
+    offsets, starts = one_image(list(map(len, inputs[0])))
     try:
-        return fuse_images(inputs, offsets, Options(*options[:-1], is_lenient=True), dtype=np.float64)[:3]
+        return fuse_images(inputs, offsets, starts, options)[:3]
     except InvalidBox as error:
         _refuse(error.source, *models[error.source])
 
@@ -88,8 +89,8 @@ def _paper(
     conf_type: str,
     allows_overflow: bool,
 ) -> Fused:
-    confidence: dict[str, float | str] = {"conf_type": conf_type, "allows_overflow": allows_overflow}
-    options = _options(len(lists[0]), "wbf_paper", weights, iou_thr=iou_thr, skip_box_thr=skip_box_thr, **confidence)
+    settings: Settings = {"iou_thr": iou_thr, "conf_type": conf_type, "allows_overflow": allows_overflow}
+    options = _options(len(lists[0]), "wbf_paper", weights, settings, skip_box_thr)
     if width == 6 and options.settings["conf_type"] == MAX:  # In 3D alone, ensemble-boxes rescales this by the votes.
         options = options._replace(settings={**options.settings, "conf_type": RESCALED_MAX})
     boxes, scores, labels = _run(*lists, options, width)
@@ -151,15 +152,13 @@ def non_maximum_weighted(
     skip_box_thr: float = 0.0,
 ) -> Fused:
     """Keep the best box's score, and average its cluster's boxes by their scores and their overlaps with it."""
-    options = _options(len(boxes_list), "nmw", weights, iou_thr=iou_thr, skip_box_thr=skip_box_thr)
+    options = _options(len(boxes_list), "nmw", weights, {"iou_thr": iou_thr}, skip_box_thr)
     boxes, scores, labels = _run(boxes_list, scores_list, labels_list, options)
     return boxes, scores, labels.astype(np.float64)
 
 
-def _suppress(
-    lists: tuple[PerModel, PerModel, PerModel], method: str, weights: Weights, **settings: float | str
-) -> Fused:
-    options = _options(len(lists[0]), method, weights, **settings)
+def _suppress(lists: tuple[PerModel, PerModel, PerModel], method: str, weights: Weights, settings: Settings) -> Fused:
+    options = _options(len(lists[0]), method, weights, settings)
     if weights is not None:  # These two divide the weights among the models.
         options = options._replace(weights=options.weights / options.weights.sum())
     boxes, scores, labels = _run(*lists, options)
@@ -169,7 +168,7 @@ def _suppress(
 
 def nms(boxes: PerModel, scores: PerModel, labels: PerModel, iou_thr: float = 0.5, weights: Weights = None) -> Fused:
     """Non-maximum suppression, sorted by label and then by score."""
-    return _suppress((boxes, scores, labels), "nms", weights, iou_thr=iou_thr)
+    return _suppress((boxes, scores, labels), "nms", weights, {"iou_thr": iou_thr})
 
 
 def soft_nms(
@@ -187,5 +186,5 @@ def soft_nms(
         raise ValueError(f"`method` is {method!r}; pass 1 for linear decay, 2 for Gaussian, or 3 for plain NMS")
     if method == 3:
         return nms(boxes, scores, labels, iou_thr, weights)
-    settings = {"iou_thr": iou_thr, "linear": method == 1, "sigma": sigma, "min_score": thresh}
-    return _suppress((boxes, scores, labels), "soft_nms", weights, **settings)
+    settings: Settings = {"iou_thr": iou_thr, "linear": method == 1, "sigma": sigma, "min_score": thresh}
+    return _suppress((boxes, scores, labels), "soft_nms", weights, settings)

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
 import numpy as np
@@ -13,7 +16,7 @@ from ..detections.single import Origin
 from ..detections.vocab import shared_vocab
 from ..formats.json_files import naming
 from .fields import fused_fields
-from .options import Options, Settings, check_options
+from .options import Options, Settings, make_options
 from .visibility import ALL_VISIBLE, Visibility, of_classes, with_regions
 
 if TYPE_CHECKING:
@@ -54,14 +57,12 @@ def fuse(
             docs/fusion.md. `'wbf_paper'`: `conf_type` and `allows_overflow`. `'soft_nms'`: `sigma`, `linear` and
             `min_score`.
     """
-    if isinstance(sources, Detections) or not isinstance(sources, Iterable):
-        raise TypeError(f"`sources` is a {type(sources).__name__}; pass a list of `Detections` or of `DetectionSet`s")
-    if isinstance(sources, DetectionSet):
-        raise TypeError("`sources` is one `DetectionSet`, whose images would be merged; pass a list of sets")
+    if type(sources) is not list:
+        _check_collection(sources)
     listed = list(sources)
     if not listed:
         raise ValueError("`sources` is empty; pass at least one")
-    kind = DetectionSet if isinstance(listed[0], DetectionSet) else Detections
+    kind = Detections if isinstance(listed[0], Detections) else DetectionSet
     for position, source in enumerate(listed):
         if not isinstance(source, kind):
             raise TypeError(
@@ -69,25 +70,38 @@ def fuse(
             )
         if source.columns.scores is None and len(source.columns.boxes):
             raise ValueError(f"source {position} has no scores, as ground truth has none; fuse predictions")
-    common = weights, skip_box_thr, class_agnostic, max_boxes
-    options = check_options(len(listed), method, *common, iou_thr=iou_thr, **settings)
+    own = {"iou_thr": iou_thr, **settings}
+    options = make_options(len(listed), method, weights, own, skip_box_thr, class_agnostic, max_boxes)
     return _fuse_sets(listed, options) if kind is DetectionSet else _fuse_image(listed, options)  # type: ignore[arg-type, return-value]
+
+
+def _check_collection(sources: object) -> None:
+    if isinstance(sources, Detections) or not isinstance(sources, Iterable):
+        raise TypeError(f"`sources` is a {type(sources).__name__}; pass a list of `Detections` or of `DetectionSet`s")
+    if isinstance(sources, DetectionSet):
+        raise TypeError("`sources` is one `DetectionSet`, whose images would be merged; pass a list of sets")
+
+
+@cache
+def _jobs() -> ModuleType:
+    """Imported on first use, since numba comes with it."""
+    return import_module(".jobs", __package__)
 
 
 def _fuse(
     sources: Sequence[Detections] | Sequence[DetectionSet],
     offsets: np.ndarray,
+    starts: list[int],
     vocab: list[str] | None,
     options: Options,
-    visibility: Callable[[int, int], Visibility],
+    visibility: Callable[[int, int], Visibility] | None,
 ) -> tuple[BoxColumns, "Output"]:
-    from . import jobs  # With it comes numba.
-
+    jobs = _jobs()
     parts = [source.columns for source in sources]
     boxes, scores, labels, fields = zip(*parts)
     inputs = boxes, [_NO_SCORES if own is None else own for own in scores], labels
     try:
-        output = jobs.fuse_images(inputs, offsets, options, visibility, len(vocab) if vocab else jobs.ANY_LABEL)
+        output = jobs.fuse_images(inputs, offsets, starts, options, visibility, len(vocab) if vocab else jobs.ANY_LABEL)
     except jobs.InvalidBox as error:  # It was changed in place after its own checks.
         source, image = error.source, error.image
         place = f"source {source}" + f", image {image}" * isinstance(sources[0], DetectionSet)
@@ -115,10 +129,9 @@ def _fuse_image(sources: list[Detections], options: Options) -> Detections:
             )
         size, has_regions = size or source.size, has_regions or source.region_array is not None
         counts.append(len(source.columns.boxes))
-    vocab, offsets = shared_vocab([source.vocab for source in sources], "source"), np.zeros((len(counts), 2), np.int64)
-    offsets[:, 1] = counts
-    visible = with_regions(ALL_VISIBLE, [sources], [size]) if has_regions else ALL_VISIBLE
-    columns, output = _fuse(sources, offsets, vocab, options, lambda *_: visible)
+    vocab, (offsets, starts) = shared_vocab([source.vocab for source in sources], "source"), _jobs().one_image(counts)
+    visibility = (lambda *_: with_regions(ALL_VISIBLE, [sources], [size])) if has_regions else None
+    columns, output = _fuse(sources, offsets, starts, vocab, options, visibility)
     region = _joint_region([source.region_array for source in sources], options) if has_regions else None
     return Detections.wrap(columns, size, region, vocab, Origin(output.links, counts, output.weights))
 
@@ -149,7 +162,7 @@ def _fuse_sets(sources: list[DetectionSet], options: Options) -> DetectionSet:
         images = [[source[image] for source in sources] for image in range(first, last)]
         return with_regions(by_class, images, catalog.sizes[first:last])
 
-    columns, output = _fuse(sources, offsets, catalog.vocab, options, visibility)
+    columns, output = _fuse(sources, offsets, offsets.sum(0).tolist(), catalog.vocab, options, visibility)
     per_source = (source.regions or [None] * len(source) for source in sources)
     regions = [_joint_region(own, options) for own in zip(*per_source)] if has_regions else None
     origins = _Origins(output.links, output.weights, offsets)

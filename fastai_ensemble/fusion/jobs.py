@@ -1,36 +1,35 @@
 """The one way to fusion, for an image or a whole set: cut the images into jobs, and run the kernels on each."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 
 from .._native.threads import run_jobs
 from .options import Options
-from .pipeline import InvalidBox, Output, Pile, run_kernels
+from .pipeline import ANY_LABEL, Inputs, InvalidBox, Output, Pile, run_kernels
 from .visibility import ALL_VISIBLE, Visibility
 
 MAX_BOXES = 2_000_000
 """The most boxes that one image may have, over all its sources."""
-ANY_LABEL = 2**53
 _BOXES_PER_JOB = 16_384
 """A job's table then stays in a core's cache."""
 _LEAST_BOXES_PER_JOB = 1_500
 _JOBS_PER_WAVE = 64
 
-Inputs = Sequence[Sequence[np.ndarray]]
-"""Every source's boxes, every source's scores, and every source's labels."""
-
-
-def _all_visible(first: int, last: int) -> Visibility:
-    return ALL_VISIBLE
-
 
 def _name(image: int, n_images: int) -> str:
     return "the image" if n_images == 1 else f"image {image}"
+
+
+def _check_size(n_boxes: int, name: str) -> None:
+    if n_boxes > MAX_BOXES:
+        raise ValueError(
+            f"{name} has {n_boxes:,} boxes, and the limit is {MAX_BOXES:,}; drop those with low scores first, as in "
+            "`found[found.scores > 0.01]`"
+        )
 
 
 def _split_into_jobs(starts: list[int]) -> list[tuple[int, int]]:
@@ -41,22 +40,13 @@ def _split_into_jobs(starts: list[int]) -> list[tuple[int, int]]:
     return list(pairwise(sorted({0, *cuts, len(starts) - 1})))
 
 
-def _run_in_waves(
-    fuse_job: Callable[[Inputs, int, int, Output], int],
-    inputs: Inputs,
-    offsets: np.ndarray,
-    starts: list[int],
-    output: Output,
-) -> int:
-    """Run `fuse_job(inputs, first image, last image, output)` on threads, and return the number of fused boxes."""
+def _run_in_waves(job: Callable[[int, int, Output], object], starts: list[int], output: Output) -> int:
+    """Run `job(first image, last image, its output)` on threads, and return the number of fused boxes."""
 
-    def work(job: tuple[int, int, int]) -> None:
-        first, last, place = job
-        spans, own = offsets[:, [first, last]].tolist(), slice(starts[first], starts[last])
-        parts = [[array[start:stop] for array, (start, stop) in zip(column, spans)] for column in inputs]
-        boxes, scores, labels = (column[place:] for column in output[:3])
-        fuse_job(
-            parts,
+    def work(span: tuple[int, int, int]) -> None:
+        first, last, place = span
+        (boxes, scores, labels), own = (column[place:] for column in output[:3]), slice(starts[first], starts[last])
+        job(
             first,
             last,
             Output(boxes, scores, labels, output.counts[first:last], output.links[own], output.weights[own]),
@@ -79,54 +69,51 @@ def _run_in_waves(
 def fuse_images(
     inputs: Inputs,
     offsets: np.ndarray,
+    starts: list[int],
     options: Options,
-    visibility: Callable[[int, int], Visibility] = _all_visible,
+    visibility: Callable[[int, int], Visibility] | None = None,
     n_labels: int = ANY_LABEL,
-    dtype: DTypeLike | None = None,
 ) -> Output:
     """Fuse each image. Raises `InvalidBox` for a value that is not valid.
 
     Args:
         offsets: `[sources, images + 1]`: source `s` has its boxes `offsets[s, i]` to `offsets[s, i + 1]` in image `i`.
-        visibility: What the sources could see of the images from the first given up to the second.
+        starts: Their sum over the sources.
+        visibility: What the sources could see of the images from the first given up to the second. By default, all.
         n_labels: Every label must be below this.
-        dtype: A type to read the inputs as, and to give boxes and scores in. By default, that of the boxes.
     """
-    n_images, starts = offsets.shape[1] - 1, np.add.reduce(offsets).tolist()
-    sizes, total = [stop - start for start, stop in pairwise(starts)], starts[-1]
-    if total > MAX_BOXES and (largest := max(sizes)) > MAX_BOXES:
-        raise ValueError(
-            f"{_name(sizes.index(largest), n_images)} has {largest:,} boxes, and the limit is {MAX_BOXES:,}; drop "
-            "those with low scores first, as in `found[found.scores > 0.01]`"
-        )
+    n_images, total, width = len(starts) - 1, starts[-1], inputs[0][0].shape[1]
+    dtype = np.float64 if options.is_lenient else np.float32
+    boxes, scores, labels = np.empty((total, width), dtype), np.empty(total, dtype), np.empty(total, np.int64)
+    links, weights = np.empty((total, 2), np.int32), np.empty((total, 2), np.float32)
+    output = Output(boxes, scores, labels, np.zeros(n_images, np.int64), links, weights)
 
-    def fuse_job(parts: Inputs, first: int, last: int, own: Output) -> int:
-        joined = [np.concatenate(column, dtype=dtype) for column in parts]
-        bounds = offsets if last - first == n_images else offsets[:, first : last + 1].copy()
+    def job(first: int, last: int, own: Output) -> int:
+        parts, bounds, largest = inputs, offsets, total
+        if n_images > 1:
+            bounds, largest = offsets[:, first : last + 1].copy(), max(sizes[first:last])
+            spans = [slice(start, stop) for start, stop in offsets[:, [first, last]].tolist()]
+            parts = [[array[span] for array, span in zip(column, spans)] for column in inputs]
         try:
-            return run_kernels(joined, bounds, max(sizes[first:last]), n_labels, options, visibility(first, last), own)
+            visible = ALL_VISIBLE if visibility is None else visibility(first, last)
+            return run_kernels(parts, bounds, largest, n_labels, options, visible, own)
         except InvalidBox as error:
             raise InvalidBox(error.source, first + error.image) from None
         except Pile as error:
             raise error.explain(_name(first + error.image, n_images)) from None
 
-    example = inputs[0][0]
-    floats = dtype or example.dtype
-    boxes, scores, labels = (
-        np.empty((total, example.shape[1]), floats),
-        np.empty(total, floats),
-        np.empty(total, np.int64),
-    )
-    links, weights = np.empty((total, 2), np.int32), np.empty((total, 2), np.float32)
-    output = Output(boxes, scores, labels, np.zeros(n_images, np.int64), links, weights)
-    n = (
-        fuse_job(inputs, 0, 1, output)
-        if n_images == 1
-        else _run_in_waves(fuse_job, inputs, offsets, starts, output)
-        if n_images
-        else 0
-    )
-    boxes.resize((n, boxes.shape[1]), refcheck=False)
+    sizes = [total] if n_images == 1 else np.diff(starts).tolist()
+    if total > MAX_BOXES:
+        _check_size(max(sizes), _name(sizes.index(max(sizes)), n_images))
+    n = job(0, 1, output) if n_images == 1 else _run_in_waves(job, starts, output)
+    boxes.resize((n, width), refcheck=False)
     scores.resize(n, refcheck=False)
     labels.resize(n, refcheck=False)
     return output
+
+
+def one_image(counts: list[int]) -> tuple[np.ndarray, list[int]]:
+    """The `offsets` and `starts` of one image, whose sources have `counts` boxes each."""
+    offsets = np.zeros((len(counts), 2), np.int64)
+    offsets[:, 1] = counts
+    return offsets, [0, sum(counts)]

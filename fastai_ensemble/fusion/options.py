@@ -68,12 +68,14 @@ class Options(NamedTuple):
     settings: Mapping[str, float]
     keeps_all: bool
     """Whether there is nothing to fuse, since one source alone counts under `'wbf'`."""
-    is_lenient: bool = False
-    """As in ensemble-boxes: inverted corners are swapped, boxes without area are dropped, and any label goes."""
+    is_lenient: bool
+    """As in ensemble-boxes: all is float64, inverted corners are swapped, flat boxes are dropped, any label goes."""
 
 
 def _number(name: str, value: object) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
+    if type(value) is float and 0 <= value <= 1 and name != "sigma":
+        return value
+    if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"`{name}` is {value!r}; pass a number")
     (low, high), number = _LIMITS.get(name, (0, 1)), float(value)
     if not low <= number <= high:
@@ -95,7 +97,7 @@ def _settings(method: str, given: Mapping[str, object]) -> dict[str, float]:
         if value is None:
             continue
         if name != "conf_type":
-            settings[name] = _flag(name, value) if isinstance(settings[name], bool) else _number(name, value)
+            settings[name] = _flag(name, value) if type(settings[name]) is bool else _number(name, value)
         elif isinstance(value, str) and value in CONF_TYPES:
             settings[name] = CONF_TYPES[value]
         else:
@@ -135,6 +137,20 @@ def check_options(
     **settings: object,
 ) -> Options:
     """The arguments of `fuse`, checked."""
+    return make_options(n_sources, method, weights, settings, skip_box_thr, class_agnostic, max_boxes)
+
+
+def make_options(
+    n_sources: int,
+    method: str,
+    weights: Iterable[float] | None,
+    settings: Mapping[str, object],
+    skip_box_thr: float = 0.0,
+    class_agnostic: bool = False,
+    max_boxes: int | None = None,
+    is_lenient: bool = False,
+) -> Options:
+    """`check_options`, with the method's own `settings` in a dict."""
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"`method` is {method!r}; pass one of {list(METHODS)}")
     values = as_weights(weights, n_sources)
@@ -144,8 +160,9 @@ def check_options(
         method,
         np.array(values if heaviest == 1 else [value / heaviest for value in values]),
         _number("skip_box_thr", skip_box_thr),
-        _flag("class_agnostic", class_agnostic),
+        class_agnostic is not False and _flag("class_agnostic", class_agnostic),
         _NO_CAP if max_boxes is None else _cap(max_boxes),
         _settings(method, settings),
         method == "wbf" and values.count(0) == n_sources - 1,
+        is_lenient,
     )

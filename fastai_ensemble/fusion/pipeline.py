@@ -1,5 +1,6 @@
 """One run of the kernels over some images: rank the boxes, apply the method, collect the result."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from .table import N_COLUMNS
 from .visibility import Visibility
 from .wbf import weighted_fusion
 
+ANY_LABEL = 2**53
+Inputs = Sequence[Sequence[np.ndarray]]
+"""Every source's boxes, every source's scores, and every source's labels."""
 Work = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int, Index]
 """What every method works on: the table, each row's links and its weights in them, the groups, their number, and the
 index."""
@@ -70,7 +74,7 @@ def _apply_method(work: Work, options: Options, visibility: Visibility, largest:
 
 
 def run_kernels(
-    inputs: list[np.ndarray],
+    inputs: Inputs,
     offsets: np.ndarray,
     largest: int,
     n_labels: int,
@@ -81,16 +85,16 @@ def run_kernels(
     """Fuse into `output`, whose `counts` must be 0, and return the number of fused boxes.
 
     Args:
-        inputs: The boxes, scores and labels of all the sources, end to end.
         offsets: `[sources, images + 1]`, whose differences are each source's number of boxes in each image.
         largest: The most boxes that any image has.
         n_labels: Every label must be below this.
     """
-    n = len(inputs[0])
-    table, votes = np.empty((n + 1 + largest, N_COLUMNS)), np.empty((n, 2), output.weights.dtype)
+    dtype = np.float64 if options.is_lenient else None
+    boxes, scores = np.concatenate(inputs[0], dtype=dtype), np.concatenate(inputs[1], dtype=dtype)
+    labels, n = np.concatenate(inputs[2], dtype=dtype), len(boxes)
+    table, votes = np.empty((n + 1 + largest, N_COLUMNS)), np.empty((n, 2), np.float32)
     rows, staged = table[: n + 1], table[n + 1 :]
     links, groups, index = np.empty((2, n), np.int64), np.empty((2, n + 1), np.int64), new_index(n, largest)
-    boxes, scores, labels = inputs
     _, _, keys, order, state = index
     filters = options.weights, options.skip_box_thr, options.class_agnostic, options.is_lenient, n_labels
     n_groups = rank_boxes(boxes, scores, labels, offsets, *filters, staged, keys, order, rows, links, votes, groups)

@@ -113,8 +113,9 @@ def weighted_fusion(
             total = _average(rows, cluster, pulls, n, mean)
             if n > 1:
                 for slot in range(n):
-                    agreement = iou(rows, mean, cluster[slot]) + 1e-3
-                    pulls[slot] *= agreement**whole_power if whole_power == sharpness else agreement**sharpness
+                    pulls[slot] *= (iou(rows, mean, cluster[slot]) + 1e-3) ** whole_power
+                for slot in range(n if sharpness > whole_power else 0):
+                    pulls[slot] *= (iou(rows, mean, cluster[slot]) + 1e-3) ** (sharpness - whole_power)
                 total = _average(rows, cluster, pulls, n, mean)
 
             support = electorate = 0.0
