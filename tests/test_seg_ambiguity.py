@@ -254,6 +254,8 @@ def test_under_a_softmax_one_hot_targets_score_as_their_indices(loss):
 def test_a_regression_overshoots_0_and_1():
     noisy = MASKS[:, None] + 0.05 * torch.randn(LOGITS.shape)
     assert validated(noisy, MASKS[:, None].float(), MeanIoU(), MSELossFlat()) == [1]
+    logits = torch.randn(LOGITS.shape) * 3
+    assert validated(logits, MASKS[:, None].float(), MeanIoU(), MSELossFlat()) == [MeanIoU()(logits, MASKS)]
 
 
 def test_more_stacks_of_masks():

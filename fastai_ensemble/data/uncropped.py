@@ -25,7 +25,7 @@ _PROBE = np.array([[0.44, 0.44, 0.48, 0.48], [0.52, 0.44, 0.56, 0.48], [0.44, 0.
 
 
 def _resize(image: MappedImage[RawImage], resizing: Resizing, resample: Image.Resampling) -> MappedImage[RawImage]:
-    """Zoom, and pad with black to the transform's size. Where it would crop, the canvas grows."""
+    """Zoom, and pad with black to the transform's size. Where it would crop, the image grows."""
     (zoom, loader_size), pixels, size = resizing, image.pixels, size_of(image.pixels)
     width, height = (max(1, round(side * factor)) for side, factor in zip(size, zoom))
     if (width, height) != size:

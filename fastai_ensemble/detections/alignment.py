@@ -9,7 +9,7 @@ from ..formats.json_files import Id
 from ..views import SingleView
 from .catalog import Catalog
 from .columns import BoxColumns
-from .vocab import shared_vocab
+from .vocab import common_vocab
 
 Value = TypeVar("Value")
 
@@ -77,14 +77,14 @@ def _check_unnamed(name: str, one: Cataloged, vocab: list[str], category_ids: li
         )
 
 
-def shared_catalog(sets: Sequence[Cataloged], names: Sequence[str] | None = None) -> Catalog:
+def common_catalog(sets: Sequence[Cataloged], names: Sequence[str] | None = None) -> Catalog:
     """All that `sets` know of their images and classes, or an error that names the set and image that disagree."""
     owner = "source" if names is None else "set"
     names = names or [f"source {position}" for position in range(len(sets))]
     first = sets[0].catalog
     sizes = first.sizes
     items, image_ids, category_ids, images = first.items, first.image_ids, first.category_ids, first.images
-    vocab = shared_vocab([one.catalog.vocab for one in sets], owner)
+    vocab = common_vocab([one.catalog.vocab for one in sets], owner)
     for name, one in zip(names[1:], sets[1:]):
         if len(one.catalog.sizes) != len(sizes):
             raise ValueError(

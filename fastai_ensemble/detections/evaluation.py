@@ -8,7 +8,7 @@ import hotcoco
 import numpy as np
 
 from ..formats.json_files import naming
-from .alignment import shared_catalog
+from .alignment import common_catalog
 from .sets import DetectionSet
 
 MAX_DETS = 100
@@ -88,7 +88,7 @@ class Truth:
         """Match `preds` to the truth. `params` narrow the evaluator's, where fewer figures are needed sooner."""
         if not isinstance(preds, DetectionSet):
             raise TypeError(f"`preds` is a {type(preds).__name__}; pass the predictions as a `DetectionSet`")
-        shared_catalog([preds, self.targs], ["`preds`", "`targs`"])
+        common_catalog([preds, self.targs], ["`preds`", "`targs`"])
         columns = preds.columns
         if columns.scores is None and len(columns.boxes):
             raise ValueError("`preds` has no scores; the predictions come first and the truth second")

@@ -15,13 +15,13 @@ from ..formats.json_files import Id
 from ..formats.results import read_results, write_results
 from ..views import SingleView
 from . import checks
-from .alignment import shared_catalog
+from .alignment import common_catalog
 from .catalog import Catalog, Lookup, Picked
 from .checks import Numbers
 from .columns import AREA, BoxColumns, join_columns, offsets_of
 from .saving import Contents, Regions, from_results, order_like, to_results
 from .single import Detections, Origin
-from .vocab import match_names, shared_vocab
+from .vocab import common_vocab, match_names
 
 Value = TypeVar("Value")
 
@@ -79,7 +79,7 @@ class DetectionSet(Sequence[Detections]):
         if isinstance(detections, Detections | Mapping):
             raise TypeError("`detections` is a single image's; pass a list with one entry per image")
         images = [_as_detections(value, position) for position, value in enumerate(detections)]
-        names = shared_vocab([image.vocab for image in images], "image") if vocab is None else [str(n) for n in vocab]
+        names = common_vocab([image.vocab for image in images], "image") if vocab is None else [str(n) for n in vocab]
         self.columns = join_columns([image.columns for image in images])
         checks.check_labels_fit(self.columns.labels, names)
         self.offsets = offsets_of([len(image) for image in images])
@@ -257,5 +257,5 @@ class DetectionSet(Sequence[Detections]):
         saved = saved if order is None else saved[order]
         if saved.vocab is not None and like.vocab is not None and saved.vocab != like.vocab:
             saved = saved.with_vocab(like.vocab)
-        own, catalog = saved.catalog, shared_catalog([like, saved], ["`like`", str(path)])
+        own, catalog = saved.catalog, common_catalog([like, saved], ["`like`", str(path)])
         return saved.with_catalog(replace(catalog, known_labels=own.known_labels, view=own.view, skipped=own.skipped))

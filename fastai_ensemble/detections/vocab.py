@@ -22,20 +22,20 @@ def first_class(vocab: Sequence[str] | None) -> int:
     return int(bool(vocab and vocab[0] == BACKGROUND))
 
 
-def shared_vocab(vocabs: Sequence[list[str] | None], owner: str) -> list[str] | None:
+def common_vocab(vocabs: Sequence[list[str] | None], owner: str) -> list[str] | None:
     """The vocab that all have who have one. An error names the one that differs as `owner` and its position."""
-    shared, first = None, 0
+    common, first = None, 0
     for position, vocab in enumerate(vocabs):
-        if shared is None:
-            shared, first = vocab, position
-        elif vocab is not None and vocab is not shared and vocab != shared:
-            label = next((i for i, (a, b) in enumerate(zip(shared, vocab)) if a != b), min(len(shared), len(vocab)))
+        if common is None:
+            common, first = vocab, position
+        elif vocab is not None and vocab is not common and vocab != common:
+            label = next((i for i, (a, b) in enumerate(zip(common, vocab)) if a != b), min(len(common), len(vocab)))
             raise ValueError(
                 f"the vocabs of {owner} {first} and {owner} {position} disagree at label {label}: "
-                f"{shared[label : label + 1]} and {vocab[label : label + 1]}. "
+                f"{common[label : label + 1]} and {vocab[label : label + 1]}. "
                 "Match them by name with `DetectionSet.with_vocab`"
             )
-    return shared
+    return common
 
 
 def joint_vocab(first: list[str], others: Iterable[Sequence[str]]) -> list[str]:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, TypeVar, Unpack
 import numpy as np
 
 from ..detections import Detections, DetectionSet
-from ..detections.alignment import shared_catalog
+from ..detections.alignment import common_catalog
 from ..detections.columns import BoxColumns, offsets_of
 from ..detections.single import Origin
-from ..detections.vocab import shared_vocab
+from ..detections.vocab import common_vocab
 from ..formats.json_files import naming
 from .fields import fused_fields
 from .options import Options, Settings, make_options
@@ -129,7 +129,7 @@ def _fuse_image(sources: list[Detections], options: Options) -> Detections:
             )
         size, has_regions = size or source.size, has_regions or source.region_array is not None
         counts.append(len(source.columns.boxes))
-    vocab, (offsets, starts) = shared_vocab([source.vocab for source in sources], "source"), _jobs().one_image(counts)
+    vocab, (offsets, starts) = common_vocab([source.vocab for source in sources], "source"), _jobs().one_image(counts)
     visibility = (lambda *_: with_regions(ALL_VISIBLE, [sources], [size])) if has_regions else None
     columns, output = _fuse(sources, offsets, starts, vocab, options, visibility)
     region = _joint_region([source.region_array for source in sources], options) if has_regions else None
@@ -151,7 +151,7 @@ class _Origins:
 
 
 def _fuse_sets(sources: list[DetectionSet], options: Options) -> DetectionSet:
-    catalog, offsets = shared_catalog(sources), np.stack([source.offsets for source in sources])
+    catalog, offsets = common_catalog(sources), np.stack([source.offsets for source in sources])
     has_regions = any(source.regions is not None for source in sources)
     known = [source.catalog.known_labels for source in sources]
     by_class = ALL_VISIBLE if options.class_agnostic or all(own is None for own in known) else of_classes(known)

@@ -10,7 +10,7 @@ from fastcore.meta import delegates
 
 from ..data.items import Items, image_inputs
 from ..detections import DetectionSet
-from ..detections.alignment import shared_catalog
+from ..detections.alignment import common_catalog
 from ..detections.vocab import BACKGROUND, joint_vocab
 from ..fusion import check_options, fuse
 from ..fusion.options import OptionsBeyondWeights, as_weights
@@ -50,7 +50,7 @@ def _joined(runs: list[tuple[list[int], list[DetectionSet]]], targs: DetectionSe
     # The others ran on what the first learner's items stand for, so only it knows the items and their ids.
     unnamed = [one.with_catalog(replace(one.catalog, items=None, image_ids=None)) for one in sources[1:]]
     skipped = {one.reason: one for _, own in runs for one in own[0].catalog.skipped}
-    catalog = replace(shared_catalog([sources[0], *unnamed]), skipped=tuple(skipped.values()))
+    catalog = replace(common_catalog([sources[0], *unnamed]), skipped=tuple(skipped.values()))
     if targs is not None:
         targs = aligned(targs, runs[0][0])
         targs = targs.with_catalog(replace(targs.catalog, known_labels=None, skipped=catalog.skipped))

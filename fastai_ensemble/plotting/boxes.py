@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..detections import Detections, DetectionSet
-from ..detections.alignment import shared_catalog
+from ..detections.alignment import common_catalog
 from ..detections.vocab import first_class
 from ..formats.images import open_upright
 from ..geometry import Size
@@ -133,7 +133,7 @@ def _show_columns(
 ) -> None:
     """A panel for each of the first images and each of `columns`."""
     sets, names = [*columns.values(), *([] if targs is None else [targs])], [*columns, "`targs`"]
-    catalog = shared_catalog(sets, [name or "the predictions" for name in names])
+    catalog = common_catalog(sets, [name or "the predictions" for name in names])
     images = sets[0].with_catalog(catalog)[: max(0, max_n)]
     aspect = max((size[1] / size[0] for size in images.catalog.sizes if size), default=1)
     axes = axes_grid(len(images) * len(columns), ncols, figsize, aspect)

@@ -26,6 +26,8 @@ class Rules(NamedTuple):
     """The target values to skip."""
     thresh: tuple[float, ...] | None
     per_image: bool
+    overshoot: float
+    """How far probabilities may lie outside [0, 1]."""
 
 
 def _suits_kernels(batch: Batch) -> bool:
@@ -35,13 +37,15 @@ def _suits_kernels(batch: Batch) -> bool:
 def _count_with_torch(batch: Batch, rules: Rules, reading: Reading) -> Counts:
     counts = count_answers(decide(batch, rules.thresh, reading), batch, rules.n_classes, rules.void, rules.per_image)
     if reading is Reading.PROBABILITIES:
-        counts.flags[-1] = rules_out_probabilities(batch)
+        counts.flags[-1] = rules_out_probabilities(batch, rules.overshoot)
     return counts.on_host() if batch.preds.is_cpu else counts
 
 
 def _count_scores_on_cpu(batch: Batch, rules: Rules, readings: list[Reading]) -> ByReading | None:
     targets = batch.targets if batch.is_multilabel else batch.targets.unsqueeze(1)
-    cuts = tuple((cut_of(one, Reading.LOGITS), one) for one in rules.thresh or (0.5,))
+    cuts = tuple(
+        (cut_of(one, Reading.LOGITS), one, -rules.overshoot, 1 + rules.overshoot) for one in rules.thresh or (0.5,)
+    )
     cuts *= targets.shape[1] // len(cuts)
 
     def count(scores: Tensor) -> tuple[np.ndarray, bool] | None:
@@ -52,7 +56,7 @@ def _count_scores_on_cpu(batch: Batch, rules: Rules, readings: list[Reading]) ->
     counts: ByReading = {}
     found = None
     for reading in readings:
-        if has_two_classes and reading is Reading.PROBABILITIES and rules_out_probabilities(batch):
+        if has_two_classes and reading is Reading.PROBABILITIES and rules_out_probabilities(batch, rules.overshoot):
             continue
         found = count(yes_scores(batch, reading)) if has_two_classes or found is None else found
         if found is None:
@@ -78,7 +82,7 @@ def _count_plainly(batch: Batch, rules: Rules) -> Counts:
         if table is not None:
             return Counts(table)
     elif _suits_kernels(batch) and (batch.preds.dtype == torch.bool or _holds_only_0_and_1(batch.preds)):
-        cuts = ((0.0, 0.0),) * batch.preds.shape[1]
+        cuts = ((0.0,) * 4,) * batch.preds.shape[1]
         found = cpu.count_above(batch.preds.bool(), batch.targets, cuts, rules.void, rules.per_image)
         if found is not None:
             return Counts(found[0][0])
@@ -97,8 +101,8 @@ def count_batch(batch: Batch, rules: Rules, allowed: Collection[Reading]) -> ByR
     if not batch.is_full_size and batch.preds.is_cpu and len(batch.preds) > 1:
         # An image at a time: the upsampled logits of a batch can take gigabytes.
         images = [count_batch(batch.images(i, i + 1), rules, allowed) for i in range(len(batch.preds))]
-        shared = [reading for reading in images[0] if all(reading in image for image in images)]
-        return {reading: add_counts([image[reading] for image in images], rules.per_image) for reading in shared}
+        common = [reading for reading in images[0] if all(reading in image for image in images)]
+        return {reading: add_counts([image[reading] for image in images], rules.per_image) for reading in common}
     batch = batch.upsampled()
     if is_thresholded(batch, rules.thresh):
         return _count_thresholded(batch, rules, allowed)

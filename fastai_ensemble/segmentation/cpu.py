@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._native.threads import run_jobs
-from .decisions import PROBABILITY_RANGE
 from .shapes import Batch
 
+Cuts = tuple[tuple[float, ...], ...]
+"""For each channel: two thresholds, and the least and the greatest probability."""
 _WORK_PER_JOB = 1 << 21
 """In logits. Less than this is done before another thread has woken."""
 _WORK_PER_PIXEL = 16
@@ -104,24 +105,24 @@ def _flat_channels(values: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
 
 
 @lru_cache
-def _cut_bits(cuts: tuple[tuple[float, float], ...], dtype: torch.dtype) -> np.ndarray:
-    """The bits of each channel's cuts and of the range of probabilities, rounded so that `>` is as in float32."""
+def _cut_bits(cuts: Cuts, dtype: torch.dtype) -> np.ndarray:
+    """The bits of `cuts`, rounded so that `>` is as in float32."""
     if dtype == torch.bool:
         return np.zeros((len(cuts), 4), np.uint8)
-    exact = torch.tensor([[*pair, *PROBABILITY_RANGE] for pair in cuts], dtype=torch.float32, device="cpu")
+    exact = torch.tensor(cuts, dtype=torch.float32, device="cpu")
     rounded = exact.to(dtype)
     lowered = torch.where(rounded > exact, rounded.nextafter(torch.full_like(rounded, -torch.inf)), rounded)
     return lowered.view(_BITS[dtype][0]).numpy()
 
 
 def count_above(
-    scores: Tensor, targets: Tensor, cuts: tuple[tuple[float, float], ...], void: tuple[int, ...], per_image: bool
+    scores: Tensor, targets: Tensor, cuts: Cuts, void: tuple[int, ...], per_image: bool
 ) -> tuple[np.ndarray, bool] | None:
-    """Count `[N, C, ...]` floats or booleans against 0/1 targets, at two `cuts` for each channel.
+    """Count `[N, C, ...]` floats or booleans against 0/1 targets, at two thresholds for each channel.
 
     Returns `[2, images or 1, 2 * C, 3]` tables and whether any score is no probability; `None` if a value is amiss.
     """
-    from . import kernels
+    from . import threshold_kernels
 
     integer, sign_mask, infinity = _BITS[scores.dtype]
     values, score_steps = _flat_channels(scores.view(integer).numpy())
@@ -132,9 +133,9 @@ def count_above(
     settings = n_pixels // n_images, span, sign_mask, infinity, _cut_bits(cuts, scores.dtype), _void_array(void)
 
     def count(start: int, stop: int, tables: np.ndarray) -> bool:
-        size = kernels.BLOCK
+        size = threshold_kernels.BLOCK
         buffers = np.empty(size, values.dtype), np.empty(size, truth.dtype), np.empty(size, np.int32)
-        is_counted, is_outside = kernels.count_above(
+        is_counted, is_outside = threshold_kernels.count_above(
             values, score_steps, truth, target_steps, start, stop, *settings, tables, buffers
         )
         outside.append(is_outside)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .shapes import NO_CLASS, Batch
 
-PROBABILITY_RANGE = (-0.01, 1.01)
-"""A little wider than [0, 1], since averages in 16 bits overshoot."""
+ROUNDING = 0.01
+"""How far probabilities may lie outside [0, 1], since averages in 16 bits overshoot."""
 
 
 class Reading(Enum):
@@ -43,13 +43,13 @@ def _widened(scores: Tensor) -> Tensor:
     return scores if scores.dtype == torch.float64 else scores.float()
 
 
-def rules_out_probabilities(batch: Batch) -> Tensor:
+def rules_out_probabilities(batch: Batch, overshoot: float) -> Tensor:
     """A boolean on the batch's device: whether a score lies outside [0, 1], or two classes' do not sum to 1."""
-    preds, (least, greatest) = batch.preds, PROBABILITY_RANGE
-    is_outside = ((preds < least) | (preds > greatest)).any()
+    preds = batch.preds
+    is_outside = ((preds < -overshoot) | (preds > 1 + overshoot)).any()
     if batch.is_multilabel or preds.shape[1] == 1:
         return is_outside
-    return is_outside | ((preds.sum(1) - 1).abs() > greatest - 1).any()
+    return is_outside | ((preds.sum(1) - 1).abs() > overshoot).any()
 
 
 def decide(batch: Batch, thresh: tuple[float, ...] | None, reading: Reading) -> Tensor:

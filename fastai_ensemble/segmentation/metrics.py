@@ -38,7 +38,7 @@ class _NamedOptions(Options, total=False):
 
 
 class SegmentationMetric(Metric):
-    """What the metrics share. Each also works without a learner: call it on a batch, or `update` it and read `value`.
+    """The base of the metrics. Each also works without a learner: call it on a batch, or `update` it and read `value`.
 
     `seg_metrics` explains the arguments.
     """
@@ -67,23 +67,23 @@ class SegmentationMetric(Metric):
         self.tally.first_output = None  # Its pass is over, so no metric may join it.
         self.tally, self._n_batches = Tally(self.counting, self.averaging.per_image), 0
 
-    def _shared_tally(self, learn: Learner) -> Tally:
+    def _common_tally(self, learn: Learner) -> Tally:
         """The tally that another of the learner's metrics has begun on this batch, if it counts alike, or a new one."""
         others = [metric for metric in getattr(learn, "metrics", ()) if isinstance(metric, SegmentationMetric)]
         output, per_image = main_output(learn.pred), any(metric.averaging.per_image for metric in [self, *others])
         begun = [one.tally for one in others if one.tally.first_output and one.tally.first_output() is output]
         begun = [tally for tally in begun if tally.per_image >= self.averaging.per_image]
-        shared = next((tally for tally in begun if tally.counting == self.counting), None)
-        if shared is None:  # Other options may still come to the same, as a name and its index do.
+        common = next((tally for tally in begun if tally.counting == self.counting), None)
+        if common is None:  # Other options may still come to the same, as a name and its index do.
             own = Tally(self.counting, per_image, learn)
-            shared = next((tally for tally in begun if tally.reader == own.reader), own)
-        shared.is_shared = shared in begun
-        return shared
+            common = next((tally for tally in begun if tally.reader == own.reader), own)
+        common.serves_several = common in begun
+        return common
 
     def accumulate(self, learn: Learner) -> None:
         is_first = not self._n_batches
         if is_first:
-            self.tally = self._shared_tally(learn)
+            self.tally = self._common_tally(learn)
         self._n_batches += 1
         if self.tally.n_batches < self._n_batches:  # The first metric to see a batch counts it for all.
             self.tally.add_from(learn)
@@ -92,7 +92,7 @@ class SegmentationMetric(Metric):
 
     def update(self, preds: object, targs: object) -> None:
         """Add a batch of logits, probabilities or predicted masks, and its targets."""
-        self.tally = self.tally.copy() if self.tally.is_shared else self.tally
+        self.tally = self.tally.copy() if self.tally.serves_several else self.tally
         self.tally.add(preds, targs)
         self._n_batches = self.tally.n_batches
 
@@ -263,8 +263,8 @@ def seg_metrics(
             By default the loss's own, or else 0.5.
     """
     # Any of these may be an iterator, which only the first metric could read.
-    shared = {name: list(value) if isinstance(value, Iterator) else value for name, value in kwargs.items()}
-    options, void = cast(Options, shared), as_class_spec(void, "void")
+    common = {name: list(value) if isinstance(value, Iterator) else value for name, value in kwargs.items()}
+    options, void = cast(Options, common), as_class_spec(void, "void")
     metrics = [
         *(metric(void, absent, **options) for metric in (MacroPrecision, MacroRecall, MacroF1)),
         *(metric(void, weights, **options) for metric in (WeightedPrecision, WeightedRecall, WeightedF1)),
@@ -272,7 +272,7 @@ def seg_metrics(
         MeanIoU(void, absent, **options),
     ]
     for metric in metrics:
-        metric._name = metric._kind()  # What all eight share tells none apart.
+        metric._name = metric._kind()  # What all eight have in common tells none apart.
     return metrics
 
 

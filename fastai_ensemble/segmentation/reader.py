@@ -10,6 +10,7 @@ from . import refusals
 from .codes import block_void_of, codes_of, resolve_void
 from .counting import Rules
 from .counts import as_indices, is_void
+from .decisions import ROUNDING
 from .loss_hints import LossHints, hints_of
 from .options import Counting
 from .shapes import Batch, align, split_void
@@ -17,7 +18,6 @@ from .shapes import Batch, align, split_void
 MAX_CLASSES = 10_000_000
 """Also the most classes times images in one batch, where images are kept apart."""
 _NO_CLASS_HOT = -1
-_LEAST_IMAGE_SIDE = 16
 
 
 def may_be_masks(preds: Tensor, targets: Tensor) -> bool:
@@ -59,12 +59,8 @@ class BatchReader(NamedTuple):
 
     def check_loss_skips_void(self, targets: Tensor) -> None:
         """Refuse a batch whose padding torch's binary cross-entropy would take for a target far above 1."""
-        if (
-            self.loss.is_torchs_own
-            and not self.loss.has_softmax
-            and self.block_void
-            and is_void(targets, self.block_void).any()
-        ):
+        skips_nothing = self.loss.is_torchs_own and not self.loss.has_softmax
+        if skips_nothing and self.block_void and is_void(targets, self.block_void).any():
             raise ValueError(
                 f"the masks hold {self.block_void[0]} for padding or void, which the learner's loss takes for a "
                 "target; pass `loss_func=SegmentationLoss(dls)`"
@@ -79,30 +75,20 @@ class BatchReader(NamedTuple):
             targets, void = classes.masked_fill_(best == 0, _NO_CLASS_HOT), tuple({*void, _NO_CLASS_HOT})
         batch, void = split_void(align(preds, targets, self.axis, is_multilabel), void)
         has_sigmoid = not batch.holds_masks and (is_multilabel or batch.preds.shape[1] == 1)
-        if self.loss.is_regression and has_sigmoid:
-            batch = batch._replace(preds=batch.preds.clamp(0, 1))
         thresh = self.thresh
         if thresh is None and (has_sigmoid or batch.preds.shape[1:2] == (2,)):
             thresh = self.loss.thresh
         refusals.check_thresh(thresh, batch)
         n_classes = 2 if batch.is_multilabel else self.stated_classes(batch) or self._classes_in_masks(batch)
-        if (
-            per_image
-            and batch.holds_masks
-            and targets.ndim == 2
-            and min(targets.shape) >= _LEAST_IMAGE_SIDE
-            and not is_multilabel
-        ):
-            raise ValueError(
-                f"with `per_image`, each row of a mask of shape {list(targets.shape)} would be an image. For one image "
-                "pass `mask[None]`, and for a batch of flat ones `masks[:, None]`"
-            )
+        if per_image:
+            refusals.check_has_images(batch)
         if n_classes * (len(batch.preds) if per_image else 1) > MAX_CLASSES:
             raise ValueError(
                 f"{len(batch.preds):,} images of {n_classes:,} classes are over the {MAX_CLASSES:,} counts that a "
                 "batch may have; check that the masks hold class indices, and pass `void=` for those that mark none"
             )
-        return batch, Rules(n_classes, void, thresh, per_image)
+        overshoot = 1.0 if self.loss.is_regression and has_sigmoid else ROUNDING
+        return batch, Rules(n_classes, void, thresh, per_image, overshoot)
 
     def stated_classes(self, batch: Batch) -> int | None:
         """The number of classes or labels, if the channels or the codes tell it."""

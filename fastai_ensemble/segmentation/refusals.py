@@ -17,6 +17,7 @@ _MARKERS = (*range(250, 256), 65535)
 """Values that masks hold for white or for unlabelled pixels."""
 _FEW_CLASSES = 200
 _GREY_LEVEL = 32
+_LEAST_IMAGE_SIDE = 16
 _MIN_ONE_HOT = 16
 """With fewer pixels than this, a mask may look one-hot by chance."""
 
@@ -63,6 +64,16 @@ def check_thresh(thresh: tuple[float, ...] | None, batch: Batch) -> None:
         )
     if len(thresh) not in (1, n_channels if batch.is_multilabel else 1):
         raise ValueError(f"`thresh` has {len(thresh)} values; pass one, or one for each channel of a multi-label model")
+
+
+def check_has_images(batch: Batch) -> None:
+    """Refuse a lone `[H, W]` mask where each image is scored alone."""
+    shape = batch.targets.shape
+    if batch.holds_masks and not batch.is_multilabel and len(shape) == 2 and min(shape) >= _LEAST_IMAGE_SIDE:
+        raise ValueError(
+            f"with `per_image`, each row of a mask of shape {list(shape)} would be an image. For one image pass "
+            "`mask[None]`, and for a batch of flat ones `masks[:, None]`"
+        )
 
 
 def check_averaging(

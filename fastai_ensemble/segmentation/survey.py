@@ -72,7 +72,7 @@ class Survey(Callback):
         step = 1 if len(batch.size) > 1 or self.averaging.per_image else max(1, len(batch.targets))
         for row in range(0, len(batch.targets), step):
             image = batch.images(row, row + step).upsampled()
-            if not has_threshold(image) or rules_out_probabilities(image):
+            if not has_threshold(image) or rules_out_probabilities(image, rules.overshoot):
                 self.by_reading.pop(Reading.PROBABILITIES, None)
             for reading, findings in self.by_reading.items():
                 self._survey(image, rules, row, reading, findings)

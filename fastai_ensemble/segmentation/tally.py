@@ -34,7 +34,7 @@ class Tally:
     def __init__(self, counting: Counting, per_image: bool = False, learn: Learner | None = None) -> None:
         self.counting, self.per_image = counting, per_image
         self.n_batches = 0
-        self.is_shared = False
+        self.serves_several = False
         self.first_output: weakref.ref[object] | None = None
         """The learner's output while it is on the first batch, by which other metrics tell that they may join."""
         self.n_classes: int | None = None
@@ -68,7 +68,7 @@ class Tally:
     def copy(self) -> Self:
         other = type(self).__new__(type(self))
         parts = {reading: list(own) for reading, own in self._parts.items()}
-        vars(other).update(vars(self), _parts=parts, _doubts=copy.copy(self._doubts), is_shared=False)
+        vars(other).update(vars(self), _parts=parts, _doubts=copy.copy(self._doubts), serves_several=False)
         return other
 
     def add(self, output: object, targs: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ..detections import DetectionSet
-from ..detections.alignment import shared_catalog
+from ..detections.alignment import common_catalog
 from ..detections.evaluation import MAX_DETS, Truth
 
 METRICS = {"map": "mAP", "ap50": "AP50", "f1": "F1"}
@@ -18,7 +18,7 @@ def as_sources(sources: Iterable[DetectionSet], targs: DetectionSet | None) -> l
         raise TypeError("`sources` must be a list with a `DetectionSet` for each view or model, as `tta_preds` gives")
     if not isinstance(targs, DetectionSet):
         raise TypeError(f"`targs` is a {type(targs).__name__}; pass the truth for the same images as a `DetectionSet`")
-    shared_catalog([targs, *listed], ["`targs`", *(f"source {position}" for position in range(len(listed)))])
+    common_catalog([targs, *listed], ["`targs`", *(f"source {position}" for position in range(len(listed)))])
     return listed
 
 
