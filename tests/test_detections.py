@@ -217,7 +217,7 @@ def tracked(ids, **kwargs):
 def test_fields_follow_their_boxes(tmp_path):
     preds = DetectionSet([tracked([3, 1, 2]), Detections([], [], []), tracked([7])], vocab=["a", "b"])
     assert preds[0][[2, 0]] == tracked([2, 3]) and preds[::-1].with_vocab(["c", "b"])[0].fields["track"].tolist() == [7]
-    assert preds.to_dataframe().track.tolist() == [3, 1, 2, 7] and preds[2].to_torchvision()["offset"].shape == (1, 2)
+    assert preds.to_dataframe().track.tolist() == [3, 1, 2, 7] and DetectionSet(preds.to_torchvision()) == preds
     assert preds[0].columns.mapped(np.diag([2, 2, 1])).fields["track"].tolist() == [3, 1, 2]
     for saved in (preds, preds[1:2]):
         saved.save(tmp_path / "found.json")
@@ -241,6 +241,9 @@ def test_boxes_scores_and_labels_can_be_changed():
     found.boxes *= 2
     found.scores /= 2
     found.labels = [0]
+    found.fields["track"] += 4
+    preds.with_vocab(["b", "a"])[0].boxes *= 3
+    assert preds.to_dataframe().track.tolist() == [0, 4]
     assert [rows_of(one).tolist() for one in preds] == [[[*BOX, 0.5, 1]], [[2, 4, 60, 80, 0.25, 0]]]
     for name, value in {"boxes": [BOX, BOX], "scores": [2], "labels": [2]}.items():
         with pytest.raises(ValueError, match=f"`{name}"):

@@ -100,6 +100,7 @@ def test_the_members_weights_give_the_fused_box_and_its_fields(method, seed):
 
 def test_a_field_that_a_source_lacks_is_left_out():
     assert not fuse([one(fields={"track": [1]}), one()]).fields
+    assert fuse([one(), one(fields={"track": [7]})], weights=[0, 1]).fields["track"].tolist() == [7]
 
 
 @pytest.mark.parametrize("method", ["wbf", "soft_nms"])

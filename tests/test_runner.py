@@ -7,14 +7,14 @@ from typing import ClassVar
 import numpy as np
 import pytest
 import torch
-from detectors import detr, fcos, rt_detr, yolos
+from detectors import FAMILIES, detr, fcos, rt_detr, yolos
 from fastai.vision.all import Resize
 from PIL import Image
 from scenes import SCENES, VOCAB, Reader, assert_finds, block_dls, paint, plain_learner, write_scenes
 from test_detection_learner import Wrapper, coco_dls, inputs_of
 from torch import nn
 
-from fastai_ensemble import Detections, SingleView, Views, detection_learner, ensemble_wbf, view_budget
+from fastai_ensemble import Detections, SingleView, Views, detection_learner, ensemble_wbf, fuse, view_budget
 from fastai_ensemble.adapters import InputSpec, adapt
 from fastai_ensemble.learner.runs import LearnerRun
 
@@ -22,7 +22,7 @@ PLAIN = [SingleView()]
 
 
 class Brightness:
-    """An adapter and a reader of truth for another task: it gives each input's red channel."""
+    """An adapter for another task: it gives each input's red channel."""
 
     model, input = nn.Identity(), InputSpec(stride=8)
 
@@ -31,12 +31,6 @@ class Brightness:
 
     def split(self, output, images):
         return list(output)
-
-    def annotated(self, item):
-        return None
-
-    def from_target(self, target, size):
-        return None
 
 
 class RedCentres:
@@ -61,7 +55,7 @@ class RedCentres:
 def test_another_task_needs_only_an_adapter_and_a_reducer_which_is_let_go(tmp_path):
     learn = plain_learner(block_dls(tmp_path, SCENES[:2] * 20, item_tfms=Resize(100)))
     views, task, loader = list(Views("hv", (0.7, 1), rot90=True)), Brightness(), learn.dls.valid
-    outcome = LearnerRun(learn, loader, loader.dataset, views, task, None, task, RedCentres).run_all("raise")
+    outcome = LearnerRun(learn, loader, loader.dataset, views, task, task.input, RedCentres).run_all("raise")
     assert [index for index, _ in outcome.finished] == list(range(40))
     for index, image in outcome.finished:
         np.testing.assert_allclose(image.result, [[(24, 25), (26, 162)][index % 2]] * 16, atol=1.5)
@@ -108,13 +102,14 @@ def test_a_model_with_the_wrong_channels_fails_on_its_first_call(tmp_path):
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize("stride", [1, 2, 32, 64])
+@pytest.mark.parametrize("stride", [1, 2, 8, 32, 64, 128])
 def test_an_unknown_model_is_probed_once_on_blanks(tmp_path, stride):
     model = Reader(accepts=lambda height, width: height % stride == width % stride == 0)
     learn, calls = plain_learner(block_dls(tmp_path, bs=1), model), inputs_of(model)
     assert_finds(learn.tta_wbf()[0])
     probes = [not images.any() for images in calls]
-    assert probes == sorted(probes, reverse=True) and sum(probes) == {1: 1, 2: 3, 32: 3, 64: 4}[stride]
+    assert probes == sorted(probes, reverse=True) and sum(probes) == (1 if stride == 1 else 5)
+    assert calls[sum(probes)].shape[-2:] == (96 + -96 % stride, 160 + -160 % stride)
     calls.clear()
     learn.tta_wbf()
     assert len(calls) == 24
@@ -134,6 +129,58 @@ def test_a_known_family_is_not_probed(tmp_path, build):
     calls = inputs_of(model)
     detection_learner(coco_dls(tmp_path, item_tfms=None), model).predict(paint(*SCENES[0]))
     assert len(calls) == 1
+
+
+class Picky(Reader):
+    def __init__(self, check):
+        super().__init__()
+        self.check = check
+
+    def forward(self, images):
+        if not self.check(images):
+            raise Exception("expected (batch, channels, height, width) otherwise")
+        return super().forward(images)
+
+
+@pytest.mark.parametrize(
+    ("check", "told", "n_sizes"),
+    [
+        (lambda images: min(images.shape[-2:]) >= 100, {}, 3),
+        (lambda images: images.any(), {}, 3),
+        (lambda images: images.shape[-2:] == (112, 112), {}, 1),
+        (lambda images: max(images.shape[-2:]) <= 112, {"fixed_size": True}, 1),
+        (lambda images: images.shape[-1] % 14 == images.shape[-2] % 14 == 0, {"stride": 14}, 3),
+    ],
+)
+def test_what_a_model_takes_is_found_or_told(tmp_path, check, told, n_sizes):
+    learn = detection_learner(block_dls(tmp_path, item_tfms=Resize(112, "squish")), Picky(check), **told)
+    learn.tta_wbf(views=PLAIN)
+    learn.model.seen.clear()
+    assert_finds(learn.tta_wbf(views=Views(scales=(0.8, 1.2, 1.5)))[0])
+    assert len({image.shape for image in learn.model.seen}) == n_sizes
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_tells_of_nan(tmp_path, family):
+    learn = detection_learner(coco_dls(tmp_path, SCENES[:2]), FAMILIES[family]())
+
+    def spoil_blue(_, arguments):
+        is_blue = arguments[0][:, 2].amax((1, 2)) > arguments[0][:, 1].amax((1, 2))
+        arguments[0][is_blue] = torch.nan
+
+    learn.model.register_forward_pre_hook(spoil_blue)
+    with pytest.warns(match="NaN"):
+        preds, _ = learn.get_preds(errors="skip")
+    assert (preds.items, preds.skipped) == ([tmp_path / "scene0.png"], [tmp_path / "scene1.png"])
+
+
+def test_a_fusion_that_fails_keeps_the_sources(tmp_path):
+    def pile(output, _):
+        return [Detections(**one)[np.zeros(10_000, int)] for one in output]
+
+    with pytest.raises(ValueError, match="on one spot") as caught:
+        plain_learner(block_dls(tmp_path, SCENES[2:3], bs=1)).tta_wbf(views=Views(scales=1), decode=pile)
+    assert_finds(fuse(caught.value.results[0], "nms"), SCENES[2:3])
 
 
 def test_reading_an_output_changes_no_state():
@@ -212,13 +259,15 @@ def test_skipping_goes_on_and_lists_what_it_left_out(tmp_path):
     files[5].unlink()
     with pytest.warns(match="skipped 4 images"):
         preds, targs = learn.tta_wbf(errors="skip")
-        together, same_targs = ensemble_wbf([plain_learner(dls), learn], errors="skip")
+        together, same_targs = ensemble_wbf([plain_learner(dls), learn, learn], errors="skip")
     assert preds.skipped == [files[index] for index in (0, 2, 5, 6)] and "4 skipped" in repr(preds)
-    assert "NaN" in preds.skip_reasons[1] and sorted(together.skipped) == preds.skipped and same_targs == targs
+    assert "NaN" in preds.skip_reasons[1] and together.skipped == preds.skipped and same_targs == targs
     for found in (preds, targs, together):
         assert_finds(found, [SCENES[index] for index in (1, 3, 0, 3)])
     preds.save(tmp_path / "found.json")
     assert type(preds).load(tmp_path / "found.json").skipped == preds.skipped
+    with pytest.warns(match="scene0"):
+        assert len(learn.tta_wbf(items=[Image.open(file) for file in files[:2]], errors="skip")[0]) == 1
     with pytest.raises(ValueError, match="`errors` is 'ignore'"):
         learn.tta_wbf(errors="ignore")
 

@@ -126,10 +126,8 @@ class Detector:
         kept, known = columns.labels >= first_class(self.vocab), self.known_labels(label_of_class)
         starts, columns = offsets_of(found.counts), columns.take(kept)
         spans, n_spoiled = pairwise(offsets_of(kept)[starts].tolist()), np.diff(offsets_of(~is_finite)[starts])
-        fault = f"{what} holds NaN or infinity, as from weights that diverged, or from an overflow in 16 bits"
         return [
-            InvalidOutput(fault) if n else ImageBoxes(columns.take(slice(*span)), known)
-            for span, n in zip(spans, n_spoiled)
+            InvalidOutput() if n else ImageBoxes(columns.take(slice(*span)), known) for span, n in zip(spans, n_spoiled)
         ]
 
     def _checked(self, found: BatchBoxes, label_of_class: np.ndarray | None) -> tuple[BoxColumns, np.ndarray]:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..detections import Detections, DetectionSet
-from ..detections.columns import NO_FIELDS, TRUTH_FIELDS, Fields, join_columns
+from ..detections import Detections, DetectionSet, checks
+from ..detections.columns import FIELD_PREFIX, NO_FIELDS, Fields
 
 _KEYS = ("boxes", "scores", "labels")
 
@@ -51,11 +51,20 @@ def _from_records(records: Sequence[Mapping[str, Tensor]]) -> BatchBoxes:
         if len(set(lengths.values())) > 1:
             raise ValueError(f"image {image} of the batch has lengths {lengths}; give every box a score and a label")
     filled = [record for record in records if len(record["boxes"])]
-    boxes, scores, labels = (
-        torch.cat([torch.as_tensor(record[key]).as_subclass(Tensor) for record in filled] or [torch.empty(0)])
-        for key in _KEYS
+
+    def joined(key: str) -> Tensor:
+        return torch.cat([torch.as_tensor(record[key]).as_subclass(Tensor) for record in filled] or [torch.empty(0)])
+
+    keys = [
+        key
+        for key in (filled[0] if filled else ())
+        if key.startswith(FIELD_PREFIX) and all(key in one for one in filled)
+    ]
+    fields = {key.removeprefix(FIELD_PREFIX): checks.as_array(joined(key), key) for key in keys}
+    counts = [len(record["boxes"]) for record in records]
+    return BatchBoxes(
+        joined("boxes"), joined("scores"), joined("labels"), counts, checks.as_fields(fields, sum(counts))
     )
-    return BatchBoxes(boxes, scores, labels, [len(record["boxes"]) for record in records])
 
 
 def read_plain(output: object) -> BatchBoxes | None:
@@ -67,7 +76,4 @@ def read_plain(output: object) -> BatchBoxes | None:
     records = [one.to_torchvision() if isinstance(one, Detections) else one for one in output]
     if not all(isinstance(one, Mapping) and one.keys() >= set(_KEYS) for one in records):
         return None
-    parts = [one.columns for one in output if isinstance(one, Detections)]
-    has_fields = len(parts) == len(records) and any(part.fields for part in parts)
-    fields = join_columns(parts).fields if has_fields else {}
-    return _from_records(records)._replace(fields={name: fields[name] for name in fields if name not in TRUTH_FIELDS})
+    return _from_records(records)

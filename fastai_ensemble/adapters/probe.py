@@ -1,41 +1,63 @@
-"""Finding the sizes that an unknown model takes, once, on blank images."""
+"""Finding the sizes that an unknown model takes, once, on images of our own."""
 
 import re
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
+from ..geometry import Size
 from .spec import Adapter, InputSpec
 
-# A stride, the least side that passing shows to be safe, and a size that no model with a larger stride takes. The
-# first two halve to odd numbers at every level, one side if a model rounds up and the other if it rounds down.
-_TRIALS = [(1, 32, (65, 95)), (1, 287, (321, 287)), (32, 32, (352, 288)), (128, 128, (384, 256))]
-_NOT_ABOUT_SIZE = re.compile(r"memory|alloc|channels|channel dimension|same device|type .* should be the same", re.I)
+_STRIDES = [1 << power for power in range(8)]
+_MIN_SIDES = [32, 64, 128, 256]
+_NOT_ABOUT_SIZE = re.compile(r"memory|alloc|to have \d+ channels|channel dimension|same device|should be the same")
 _found: WeakKeyDictionary[nn.Module, tuple[int, int]] = WeakKeyDictionary()
 
 
-def _takes(adapter: Adapter[object], images: Tensor) -> bool:
-    try:
-        adapter.forward(images)
-    except (RuntimeError, ValueError, AssertionError) as error:
-        if _NOT_ABOUT_SIZE.search(str(error)):
-            raise
-        return False
-    return True
+def _trial(stride: int, side: int) -> Size:
+    """A size of at least `side` that no model of a larger stride takes, whether it rounds its halves up or down."""
+    return side + stride, side + max(32, 2 * stride) - stride
 
 
-def probe(adapter: Adapter[object], like: Tensor) -> InputSpec:
-    """The adapter's input, with what it leaves unknown filled in. Only the channels, type and device of `like` count.
+def _search(takes: Callable[[Size], bool]) -> tuple[int, int] | None:
+    """The least stride and side with which a model `takes` its input, if any will do."""
+    if takes(_trial(1, _MIN_SIDES[0])):
+        return 1, _MIN_SIDES[0]
+    if not takes(_trial(_STRIDES[-1], _MIN_SIDES[-1])):
+        return None
+    stride = _STRIDES[bisect_left(_STRIDES[:-1], True, key=lambda stride: takes(_trial(stride, _MIN_SIDES[-1])))]
+    if stride > 1:
+        return stride, _MIN_SIDES[0]
+    return 1, next((side for side in _MIN_SIDES[1:-1] if takes(_trial(1, side))), _MIN_SIDES[-1])
+
+
+def probe(adapter: Adapter[object], spec: InputSpec, like: Tensor) -> InputSpec:
+    """`spec`, with what it leaves unknown filled in. Only the channels, type and device of `like` count.
 
     A model that takes none of the trials gets the loader's own size alone.
     """
-    spec, model = adapter.input, adapter.model
-    if spec.stride is not None or spec.fixed_size is not None:
+    if spec.stride is not None or spec.fixed_size is not None or spec.takes_loader_size_only:
         return spec
-    for stride, min_side, (width, height) in _TRIALS:
-        if model not in _found and _takes(adapter, like.new_zeros(1, like.shape[1], height, width)):
-            _found[model] = stride, min_side
-    if model not in _found:
+
+    def takes(size: Size, brightness: float) -> bool:
+        images = like.new_zeros(1, like.shape[1], size[1], size[0])
+        images[..., 8:24, 8:24] = brightness
+        try:
+            adapter.forward(images)
+        except Exception as error:
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or _NOT_ABOUT_SIZE.search(str(error)):
+                error.add_note(f"The input was a trial of shape {list(images.shape)}, to find the sizes that it takes.")
+                raise
+            return False
+        return True
+
+    # Some models fail on a blank image, in which they find nothing.
+    found = _found.get(adapter.model) or _search(lambda size: takes(size, 0)) or _search(lambda size: takes(size, 1))
+    if found is None:
         return replace(spec, takes_loader_size_only=True)
-    return replace(spec, stride=_found[model][0], min_side=_found[model][1])
+    stride, min_side = _found[adapter.model] = found
+    return replace(spec, stride=stride, min_side=min_side)

@@ -50,6 +50,9 @@ class InputSpec:
 class InvalidOutput(ValueError):
     """What stands for the output of one image, where that holds NaN or infinity."""
 
+    def __str__(self) -> str:
+        return "the model's output holds NaN or infinity, as from weights that diverged or an overflow in 16 bits"
+
 
 class Adapter(Protocol[Output]):
     """A model, and how to read it. Neither call changes any state."""

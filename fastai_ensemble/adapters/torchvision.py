@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,24 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.ssd import SSD
 
 from ..modes import modes_restored
-from .base import Detector, Target
+from .base import Detector, ImageBoxes, Target
 from .classes import labels_by_position
-from .spec import UNNORMALISED, InputSpec
+from .spec import UNNORMALISED, InputSpec, InvalidOutput
+
+
+class _Records(list):
+    """A model's records, with a flag for each image whose heads gave only finite values."""
+
+    is_finite: Tensor
+
+
+def _finite_images(output: object, n_images: int) -> list[Tensor]:
+    """`[n_images]` flags for each tensor of a head's output. One whose rows are no images speaks for all."""
+    if isinstance(output, Tensor):
+        sums = output.flatten(1).sum(1, dtype=torch.float32)
+        return [(sums if len(sums) == n_images else sums.sum().expand(n_images)).isfinite()]
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, list | tuple) else ()
+    return [flags for part in parts for flags in _finite_images(part, n_images)]
 
 
 class TorchvisionDetector(Detector):
@@ -51,10 +66,28 @@ class TorchvisionDetector(Detector):
         transform = self.core.transform
         limits = transform.min_size, transform.max_size
         transform.min_size, transform.max_size = (min(images.shape[-2:]),), max(images.shape[-2:])
+        # Their thresholds drop NaN, so a diverged model would seem to find nothing.
+        flags: list[Tensor] = []
         try:
-            return super().forward(images)
+            with ExitStack() as hooks:
+                for head in self.box_heads():
+                    hooks.enter_context(
+                        head.register_forward_hook(lambda *call: flags.extend(_finite_images(call[2], len(images))))
+                    )
+                output = super().forward(images)
         finally:
             transform.min_size, transform.max_size = limits
+        if type(output) is not list or not flags:
+            return output
+        records = _Records(output)
+        records.is_finite = torch.stack(flags).all(0)
+        return records
+
+    def split(self, output: object, images: Tensor) -> list[ImageBoxes | InvalidOutput]:
+        flags = output.is_finite.tolist() if isinstance(output, _Records) else [True] * len(images)
+        return [
+            found if is_finite else InvalidOutput() for found, is_finite in zip(super().split(output, images), flags)
+        ]
 
     @property
     def has_loss(self) -> bool:

@@ -28,7 +28,12 @@ def _is_one_item(items: Items) -> bool:
 def _as_readable(item: object) -> object:
     """An image in memory, in a form that fastai's `PILImage.create` takes."""
     if isinstance(item, Image.Image):
-        item.load()
+        try:
+            item.load()
+        except (OSError, SyntaxError):  # As its file, it fails in the run, which names it and can skip it.
+            if not (file := getattr(item, "filename", "")):
+                raise
+            return file
     elif isinstance(item, np.ndarray | Tensor) and item.ndim > 1:
         array = checks.as_array(item, "items")
         array = np.moveaxis(array, 0, -1) if isinstance(item, Tensor) and array.ndim == 3 and len(array) <= 4 else array

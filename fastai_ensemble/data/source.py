@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
+import pandas as pd
 from fastai.data.core import Datasets
 from fastai.vision.core import PILBase, PointScaler
 from PIL import Image
@@ -53,7 +54,7 @@ class LoaderSource(Generic[Truth]):
     """The images of `dataset`, through the transforms of `loader` as in validation, and last through `finish`."""
 
     def __init__(
-        self, loader: Loader, dataset: Datasets, truths: TruthReader[Truth], finish: Callable[[Tensor], Tensor]
+        self, loader: Loader, dataset: Datasets, truths: TruthReader[Truth] | None, finish: Callable[[Tensor], Tensor]
     ) -> None:
         self.dataset, self.items, self.truths, self.finish = as_validation(dataset), items_of(dataset), truths, finish
         self.item_tfms, self.batch_tfms = transforms_of(loader, "after_item"), transforms_of(loader, "after_batch")
@@ -66,10 +67,13 @@ class LoaderSource(Generic[Truth]):
 
     def name(self, index: int) -> str:
         item = None if self.items is None else self.items[index]
+        item = ", ".join(map(str, item)) if isinstance(item, pd.Series) else item
         is_named = item is not None and not isinstance(item, Image.Image | bytes) and getattr(item, "ndim", 0) < 2
         return f"image {index} ({str(item)[:500]})" if is_named else f"image {index}"
 
     def read(self, index: int) -> tuple[RawImage, Truth | None]:
+        if self.truths is None:
+            return _split_sample(self.dataset[index])[0], None
         if self.items is not None and (truth := self.truths.annotated(self.items[index])) is not None:
             return _split_sample(input_column(self.dataset)[index])[0], truth
         image, target = _split_sample(self.dataset[index])

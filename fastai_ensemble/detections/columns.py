@@ -12,6 +12,8 @@ from . import checks
 Fields = Mapping[str, np.ndarray]
 """Named arrays `[N, ...]` that go wherever their boxes go."""
 NO_FIELDS: Fields = {}
+FIELD_PREFIX = "field_"
+"""What marks a field in torchvision's dicts, whose other keys, such as `masks`, cannot be carried as they are."""
 CROWD, AREA = TRUTH_FIELDS = "crowd", "area"
 """The fields of COCO's truth. Unlike any other, they have defaults."""
 

@@ -1,5 +1,6 @@
 """Many images' boxes, stored end to end so that a kernel takes them in one call."""
 
+import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -214,7 +215,9 @@ class DetectionSet(Sequence[Detections]):
         id_of = dict(zip(new_label.tolist(), own_ids or ()))
         ids = None if own_ids is None else [id_of.get(label) for label in range(len(names))]
         catalog = replace(self.catalog, vocab=names, known_labels=known[known >= 0].tolist(), category_ids=ids)
-        return self.wrap(self.columns._replace(labels=labels), self.offsets, catalog, self.regions, self.origins)
+        return self.wrap(
+            copy.deepcopy(self.columns)._replace(labels=labels), self.offsets, catalog, self.regions, self.origins
+        )
 
     def to_torchvision(self) -> list[dict[str, Tensor]]:
         """A copy as the list of dicts that torchvision and torchmetrics use. `DetectionSet(dicts)` is the way back."""

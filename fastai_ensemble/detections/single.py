@@ -1,7 +1,6 @@
 """One image's boxes."""
 
-from collections.abc import Callable, Iterable, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +11,7 @@ from ..geometry import Size
 from ..views import SingleView
 from . import checks
 from .checks import Numbers
-from .columns import AREA, CROWD, BoxColumns
+from .columns import AREA, CROWD, FIELD_PREFIX, BoxColumns, Fields
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,6 +40,35 @@ class Origin(NamedTuple):
 
 def _equal(one: np.ndarray | None, other: np.ndarray | None) -> bool:
     return one is other if one is None or other is None else np.array_equal(one, other, equal_nan=True)
+
+
+def _is_changed_in_place(column: np.ndarray, value: Numbers) -> bool:
+    """Whether `value` is `column` itself, as after `*=`. An error could undo nothing then, so its use will check it."""
+    return isinstance(value, Tensor) and value.data_ptr() == column.ctypes.data and value.shape == column.shape
+
+
+class FieldTensors(Mapping[str, Tensor]):
+    """Fields as tensors. They can be changed and assigned to, but none can be added."""
+
+    def __init__(self, arrays: Fields) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, name: str) -> Tensor:
+        return torch.from_numpy(self._arrays[name])
+
+    def __setitem__(self, name: str, value: Numbers) -> None:
+        if name not in self._arrays:
+            raise ValueError(f"there is no field {name!r}; to add one, make new `Detections` with `fields=`")
+        self._arrays[name][:] = checks.as_array(value, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 class Detections:
@@ -124,13 +152,15 @@ class Detections:
         if "boxes" not in record or "labels" not in record:
             raise ValueError(f"`record` has the keys {list(record)}; it needs 'boxes' and 'labels'")
         crowd, area = record.get("iscrowd"), record.get("area")
-        return cls(record["boxes"], record.get("scores"), record["labels"], size, crowd=crowd, area=area)
+        fields = {key.removeprefix(FIELD_PREFIX): record[key] for key in record if key.startswith(FIELD_PREFIX)}
+        return cls(record["boxes"], record.get("scores"), record["labels"], size, crowd=crowd, area=area, fields=fields)
 
     def to_torchvision(self) -> dict[str, Tensor]:
-        """A copy as the dict that torchvision and torchmetrics use, with the fields as further keys."""
+        """A copy as the dict that torchvision and torchmetrics use, with a key `field_<name>` for each field."""
         boxes, scores, labels, fields = self.columns
-        named = {"boxes": boxes, "scores": scores, "labels": labels, **fields}
-        return {"iscrowd" if key == CROWD else key: torch.tensor(one) for key, one in named.items() if one is not None}
+        named = {"boxes": boxes, "scores": scores, "labels": labels}
+        named |= {{CROWD: "iscrowd", AREA: "area"}.get(name, FIELD_PREFIX + name): one for name, one in fields.items()}
+        return {key: torch.tensor(one) for key, one in named.items() if one is not None}
 
     # The setters write in place, so that `found.boxes *= 2` and `found.boxes = ...` both reach a set that holds them.
     @property
@@ -140,6 +170,8 @@ class Detections:
 
     @boxes.setter
     def boxes(self, value: Numbers) -> None:
+        if _is_changed_in_place(self.columns.boxes, value):
+            return
         boxes = checks.as_boxes(value)
         if len(boxes) != len(self):
             raise ValueError(f"`boxes` has {len(boxes)} rows in place of {len(self)}; to drop some, index the whole")
@@ -154,7 +186,8 @@ class Detections:
     def scores(self, value: Numbers) -> None:
         if self.columns.scores is None:
             raise ValueError("ground truth has no scores to change; make new `Detections` with them")
-        self.columns.scores[:] = checks.as_scores(value, len(self))
+        if not _is_changed_in_place(self.columns.scores, value):
+            self.columns.scores[:] = checks.as_scores(value, len(self))
 
     @property
     def labels(self) -> Tensor:
@@ -163,14 +196,16 @@ class Detections:
 
     @labels.setter
     def labels(self, value: Numbers) -> None:
+        if _is_changed_in_place(self.columns.labels, value):
+            return
         labels = checks.as_labels(value, len(self))
         checks.check_labels_fit(labels, self.vocab)
         self.columns.labels[:] = labels
 
     @property
-    def fields(self) -> Mapping[str, Tensor]:
+    def fields(self) -> FieldTensors:
         """The optional fields by name, each `[N, ...]`."""
-        return MappingProxyType({name: torch.from_numpy(one) for name, one in self.columns.fields.items()})
+        return FieldTensors(self.columns.fields)
 
     @property
     def crowd(self) -> Tensor:

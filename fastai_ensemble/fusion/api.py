@@ -108,7 +108,7 @@ def _fuse(
         with naming(place):
             parts[source].take(slice(*offsets[source, image : image + 2])).check(vocab)
         raise ValueError(f"{place} holds a label of 2**53 or more") from None
-    own_fields = fused_fields(parts, offsets, *output[3:]) if any(fields) else {}
+    own_fields = fused_fields(parts, options.weights > 0, offsets, *output[3:]) if any(fields) else {}
     return BoxColumns(output.boxes, output.scores, output.labels, own_fields), output
 
 
@@ -141,13 +141,13 @@ class _Origins:
     """Each image's `Origin`, made when asked for."""
 
     links: np.ndarray
-    weights: np.ndarray
-    offsets: np.ndarray
+    source_offsets: np.ndarray
+    weights: np.ndarray | None = None
 
     def __getitem__(self, image: int) -> Origin:
-        starts, stops = self.offsets[:, image], self.offsets[:, image + 1]
+        starts, stops = self.source_offsets[:, image], self.source_offsets[:, image + 1]
         rows = slice(starts.sum(), stops.sum())
-        return Origin(self.links[rows], (stops - starts).tolist(), self.weights[rows])
+        return Origin(self.links[rows], (stops - starts).tolist(), None if self.weights is None else self.weights[rows])
 
 
 def _fuse_sets(sources: list[DetectionSet], options: Options) -> DetectionSet:
@@ -165,5 +165,5 @@ def _fuse_sets(sources: list[DetectionSet], options: Options) -> DetectionSet:
     columns, output = _fuse(sources, offsets, offsets.sum(0).tolist(), catalog.vocab, options, visibility)
     per_source = (source.regions or [None] * len(source) for source in sources)
     regions = [_joint_region(own, options) for own in zip(*per_source)] if has_regions else None
-    origins = _Origins(output.links, output.weights, offsets)
+    origins = _Origins(output.links, offsets, output.weights)
     return DetectionSet.wrap(columns, offsets_of(output.counts), catalog, regions, origins)

@@ -82,6 +82,8 @@ def detection_learner(
     classes: Sequence[str] | None = None,
     decode: Decode | None = None,
     stats: Stats | None = None,
+    stride: int | None = None,
+    fixed_size: bool = False,
     **kwargs: Any,
 ) -> DetectionLearner:
     """Build a learner that trains, validates and predicts with a torchvision or transformers detector.
@@ -93,16 +95,22 @@ def detection_learner(
             torchvision's `weights.meta['categories']`. transformers' models bring their own.
         decode: For a model whose output is not understood: `decode(output, images)` gives a list of `Detections`.
         stats: The `(mean, std)` that the model's input is normalised by, if not the usual ones of its family.
+        stride: In prediction, pad the input to a multiple of this. By default the family or a probe tells.
+        fixed_size: In prediction, give the model the loader's own size alone.
         kwargs: Passed to `Learner`. The default `splitter` parts the backbone from the rest.
     """
     if getattr(dls, "n_inp", 1) != 1:
         raise ValueError(f"`dls` has n_inp={dls.n_inp}, so its boxes count as input; pass `n_inp=1` to the `DataBlock`")
     if mean_ap in L(kwargs.get("metrics")):
         raise TypeError("`metrics` holds the function `mean_ap`, which would be averaged over batches; pass `MeanAP()`")
+    if stride is not None and not (isinstance(stride, int) and 0 < stride <= 1024):
+        raise ValueError(f"`stride` is {stride!r}; pass a whole number of pixels from 1 to 1024, or None")
     defaults = {"loss_func": model_loss, "splitter": backbone_and_head}
     options = {**kwargs, **{name: kwargs.get(name) or value for name, value in defaults.items()}}
     options["cbs"] = [DetectionCallback(), PlainDetections(), *L(kwargs.get("cbs"))]
     learn = DetectionLearner(dls, model, **options)
-    learn.detector_settings = DetectorSettings(None if classes is None else list(classes), decode, stats)
+    learn.detector_settings = DetectorSettings(
+        None if classes is None else list(classes), decode, stats, stride, fixed_size
+    )
     detector_of(learn)  # A head that does not fit the vocab is refused now, and not after an epoch.
     return learn

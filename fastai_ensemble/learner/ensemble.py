@@ -11,11 +11,12 @@ from fastcore.meta import delegates
 from ..data.items import Items, image_inputs
 from ..detections import DetectionSet
 from ..detections.alignment import common_catalog
+from ..detections.catalog import Skipped
 from ..detections.vocab import BACKGROUND, joint_vocab
 from ..fusion import check_options, fuse
 from ..fusion.options import OptionsBeyondWeights, as_weights
 from ..views import SingleView, as_views
-from .inference import Inference, Predictions, Sources
+from .inference import Inference, Predictions, Sources, fuse_or_keep
 from .runs import Errors
 
 ViewsOfEach = Iterable[SingleView] | Sequence[Iterable[SingleView] | None] | None
@@ -38,7 +39,9 @@ def _joint_vocab(sets: Sequence[DetectionSet]) -> list[str]:
     return joint_vocab([BACKGROUND], [one.vocab or [] for one in sets])
 
 
-def _joined(runs: list[tuple[list[int], list[DetectionSet]]], targs: DetectionSet | None) -> Sources:
+def _joined(
+    runs: list[tuple[list[int], list[DetectionSet]]], targs: DetectionSet | None, skipped: tuple[Skipped, ...]
+) -> Sources:
     """Each learner's finished images and sources, as sources of the images that all finished, in one vocab."""
     common = sorted(set.intersection(*(set(indices) for indices, _ in runs)))
     vocab = _joint_vocab([source for _, own in runs for source in own])
@@ -49,8 +52,7 @@ def _joined(runs: list[tuple[list[int], list[DetectionSet]]], targs: DetectionSe
     sources = [aligned(source, indices) for indices, own in runs for source in own]
     # The others ran on what the first learner's items stand for, so only it knows the items and their ids.
     unnamed = [one.with_catalog(replace(one.catalog, items=None, image_ids=None)) for one in sources[1:]]
-    skipped = {one.reason: one for _, own in runs for one in own[0].catalog.skipped}
-    catalog = replace(common_catalog([sources[0], *unnamed]), skipped=tuple(skipped.values()))
+    catalog = replace(common_catalog([sources[0], *unnamed]), skipped=skipped)
     if targs is not None:
         targs = aligned(targs, runs[0][0])
         targs = targs.with_catalog(replace(targs.catalog, known_labels=None, skipped=catalog.skipped))
@@ -69,6 +71,7 @@ def ensemble_preds(
     per_learner = _views_per_learner(learners, views)
     items = list(items) if isinstance(items, Iterator) else items
     runs: list[tuple[list[int], list[DetectionSet]]] = []
+    skipped: dict[int, Skipped] = {}
     targs = None
     for learn, own_views in zip(learners, per_learner):
         inference = Inference(learn, items=items, views=own_views)
@@ -76,10 +79,11 @@ def ensemble_preds(
         sources, own_targs = inference.as_sets(outcome)
         targs = targs if runs else own_targs
         runs.append(([index for index, _ in outcome.finished], sources))
+        skipped = {index: one for (index, _), one in zip(outcome.skipped, sources[0].catalog.skipped)} | skipped
         outcome.deliver(([source for _, own in runs for source in own], targs))
         # The first learner's validation images stand for all, since the others may have split theirs otherwise.
         items = image_inputs(learners[0].dls[1].dataset) if items is None else items
-    return _joined(runs, targs)
+    return _joined(runs, targs, tuple(skipped[index] for index in sorted(skipped)))
 
 
 @delegates(fuse, but=["sources"])
@@ -111,5 +115,4 @@ def ensemble_wbf(
     if len(weights) == len(counts):
         weights = [weight / n for weight, n in zip(as_weights(weights, len(counts)), counts) for _ in range(n)]
     check_options(sum(counts), weights=weights, **kwargs)
-    sources, targs = ensemble_preds(learners, items, per_learner, errors)
-    return fuse(sources, weights=weights, **kwargs), targs
+    return fuse_or_keep(*ensemble_preds(learners, items, per_learner, errors), {**kwargs, "weights": weights})

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 
-from ..adapters import Decode, Detector, Stats, adapt
+from ..adapters import Decode, Detector, InputSpec, Stats, adapt
 from ..data.internals import Loader
 from ..data.items import Items
 from ..data.labelling import Labelling, vocab_in
 from ..data.source import OpenedImages, scaler_of
 from ..detections import Detections, DetectionSet
 from ..detections.catalog import Catalog, Picked, Skipped
+from ..fusion import FuseOptions, fuse
 from ..tta.boxes import BoxReducer, ViewBoxes
 from ..views import SingleView, as_views
 from .runs import LearnerRun, Outcome, pick_data
@@ -30,6 +31,8 @@ class DetectorSettings(NamedTuple):
     classes: list[str] | None = None
     decode: Decode | None = None
     stats: Stats | None = None
+    stride: int | None = None
+    fixed_size: bool = False
 
 
 def _settings_of(learn: Learner) -> DetectorSettings | None:
@@ -42,10 +45,25 @@ def detector_of(learn: Learner, decode: Decode | None = None) -> Detector:
     return adapt(get_model(learn.model), vocab_in(learn.dls), decode or settings.decode, settings.classes)
 
 
-def stats_of(learn: Learner, detector: Detector) -> Stats | None:
-    """What the model's input is normalised by. Any other learner's gets it as the loader makes it, as in training."""
-    settings = _settings_of(learn)
-    return None if settings is None else settings.stats or detector.input.stats
+def input_of(learn: Learner, detector: Detector) -> InputSpec:
+    """The adapter's input, with what `detection_learner` was told. Any other learner's is normalised by its loader."""
+    spec, told = detector.input, _settings_of(learn)
+    if told is None:
+        return replace(spec, stats=None)
+    is_fixed = told.fixed_size or spec.takes_loader_size_only
+    return replace(
+        spec, stats=told.stats or spec.stats, stride=told.stride or spec.stride, takes_loader_size_only=is_fixed
+    )
+
+
+def fuse_or_keep(sources: list[DetectionSet], targs: DetectionSet | None, options: FuseOptions) -> Predictions:
+    """Fuse what a run found. If that fails, the error carries it unfused, since it took long to make."""
+    try:
+        return fuse(sources, **options), targs
+    except (ValueError, MemoryError, KeyboardInterrupt) as error:
+        vars(error)["results"] = sources, targs
+        error.add_note("This error's `results` hold the unfused `(sources, targs)`, to pass to `fuse`.")
+        raise
 
 
 class Inference:
@@ -64,8 +82,8 @@ class Inference:
         self.detector, self.views = detector_of(learn, decode), as_views(views)
         relatives = [getattr(one, "dataset", None) for one in (loader, learn.dls[0])]
         self.labelling = Labelling(dataset, self.detector.vocab, relatives, scaler_of(loader))
-        stats = stats_of(learn, self.detector)
-        self.run = LearnerRun(learn, loader, dataset, self.views, self.detector, stats, self.labelling, BoxReducer)
+        spec = input_of(learn, self.detector)
+        self.run = LearnerRun(learn, loader, dataset, self.views, self.detector, spec, BoxReducer, self.labelling)
 
     def _catalog(self, outcome: Outcome[ViewBoxes, Detections]) -> Catalog:
         source, labelling, indices = self.run.source, self.labelling, [index for index, _ in outcome.finished]

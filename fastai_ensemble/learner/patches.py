@@ -12,7 +12,7 @@ from ..data.internals import Loader
 from ..data.items import Items
 from ..fusion import FuseOptions, check_options, fuse
 from ..views import SingleView, as_views
-from .inference import Inference, Predictions, Sources
+from .inference import Inference, Predictions, Sources, fuse_or_keep
 from .runs import Errors
 
 
@@ -65,5 +65,4 @@ def tta_wbf(
     check_options(len(views), **kwargs)
     inference = Inference(self, ds_idx, dl, items, views, decode)
     outcome = inference.run.run_all(errors)
-    sources, targs = inference.as_sets(outcome)
-    return outcome.deliver((fuse(sources, **kwargs), targs))
+    return outcome.deliver(fuse_or_keep(*inference.as_sets(outcome), kwargs))

@@ -11,7 +11,7 @@ from fastprogress.fastprogress import progress_bar
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..adapters import Adapter, Stats
+from ..adapters import Adapter, InputSpec
 from ..data.internals import Loader, autocast_dtype, has_callback, unsharded
 from ..data.items import Items, check_files_exist, new_dataset
 from ..data.source import LoaderSource, TruthReader
@@ -72,7 +72,7 @@ def _place_model(learn: Learner) -> Tensor | None:
 class LearnerRun(Generic[Output, Result, Truth]):
     """The views of one data set through one learner. A task brings its adapter, its truth and its reducer.
 
-    `stats` is what the input is normalised by in place of the loader's own, or `None` to leave it.
+    The `stats` of `spec` take the place of the loader's own normalisation, unless they are `None`.
     """
 
     def __init__(
@@ -82,27 +82,28 @@ class LearnerRun(Generic[Output, Result, Truth]):
         dataset: Sequence[object],
         views: list[SingleView],
         adapter: Adapter[Output],
-        stats: Stats | None,
-        truths: TruthReader[Truth],
+        spec: InputSpec,
         new_reducer: Callable[[Size], Reducer[Output, Result]],
+        truths: TruthReader[Truth] | None = None,
     ) -> None:
-        weights, renormalize = _place_model(learn), renormalizer(loader, stats)
+        weights, renormalize = _place_model(learn), renormalizer(loader, spec.stats)
         self.learn, self.is_on_cuda = learn, weights is not None and weights.is_cuda
 
         def finish(images: Tensor) -> Tensor:
             return renormalize(images) if weights is None else renormalize(images).to(weights)
 
         self.source = LoaderSource(loader, dataset, truths, finish)
-        self.runner = Runner(adapter, self.source, views, new_reducer)
+        self.runner = Runner(adapter, spec, self.source, views, new_reducer)
 
     def _autocast(self) -> AbstractContextManager[object]:
         """What `MixedPrecision` would enter, which acts on CUDA alone."""
         dtype = autocast_dtype(self.learn)
         return torch.autocast("cuda", dtype) if dtype is not None and self.is_on_cuda else nullcontext()
 
-    def _run(self, indices: Sequence[int], errors: Errors, has_bar: bool) -> Outcome[Result, Truth]:
+    def _run(self, indices: Sequence[int], errors: Errors, is_whole_run: bool) -> Outcome[Result, Truth]:
         finished: list[Finished[Result, Truth]] = []
         outcome: Outcome[Result, Truth] = Outcome()
+        has_bar = is_whole_run and has_callback(self.learn, "progress") and len(indices) > 1
         shown: Iterable[int] = progress_bar(indices, leave=False) if has_bar else indices
         try:
             with self._autocast():
@@ -111,7 +112,8 @@ class LearnerRun(Generic[Output, Result, Truth]):
                 outcome.skipped = [(indices[position], str(error)) for position, error in failures]
             elif failures:
                 outcome.error = failures[0].error
-                outcome.error.add_note("With `errors='skip'`, `tta_wbf` and `get_preds` go on past such an image.")
+                if is_whole_run:
+                    outcome.error.add_note("With `errors='skip'`, the run goes on past such an image.")
         except (Exception, KeyboardInterrupt) as error:
             outcome.error = error
         outcome.finished = [(indices[one.position], one) for one in sorted(finished, key=lambda one: one.position)]
@@ -119,7 +121,7 @@ class LearnerRun(Generic[Output, Result, Truth]):
 
     def run_some(self, indices: Sequence[int]) -> Outcome[Result, Truth]:
         """The images `indices`, on this rank alone."""
-        return self._run(indices, "raise", has_bar=False)
+        return self._run(indices, "raise", is_whole_run=False)
 
     def run_all(self, errors: Errors) -> Outcome[Result, Truth]:
         """All the images. Each rank runs its shard and gets the whole, and if one fails, all do."""
@@ -127,8 +129,7 @@ class LearnerRun(Generic[Output, Result, Truth]):
             raise ValueError(f"`errors` is {errors!r}; pass 'raise' or 'skip'")
         if errors == "raise":
             self._check_files()
-        shard = own_shard(len(self.source))
-        own = self._run(shard, errors, has_bar=has_callback(self.learn, "progress") and len(shard) > 1)
+        own = self._run(own_shard(len(self.source)), errors, is_whole_run=True)
         if isinstance(own.error, Exception | None):  # After Ctrl-C, wait for no other rank.
             own.error, ranks = any_failure(own.error), gather((own.finished, own.skipped))
             own.finished = [image for finished, _ in ranks for image in finished]

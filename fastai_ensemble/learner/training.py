@@ -11,7 +11,7 @@ from ..adapters import Detector, adapt
 from ..data.internals import Loader, transforms_of, unsharded
 from ..data.labelling import vocab_in
 from .batches import batch_targets, label_table, renormalizer
-from .inference import detector_of, stats_of
+from .inference import detector_of, input_of
 
 
 def model_loss(pred: object, *targets: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class DetectionCallback(Callback):
     def _begin_pass(self) -> None:
         self.contexts.close()
         self.detector = detector = detector_of(self.learn)
-        self.renormalize = renormalizer(unsharded(self.dl), stats_of(self.learn, detector))
+        self.renormalize = renormalizer(unsharded(self.dl), input_of(self.learn, detector).stats)
         classes = label_table(detector.vocab, vocab_in(self.dl), detector.class_of_label())
         self.classes = None if classes is None else classes.to(next(self.model.parameters()).device)
 

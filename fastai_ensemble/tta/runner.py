@@ -64,17 +64,21 @@ class _Job(NamedTuple):
 
 
 class Runner(Generic[Output, Result, Truth]):
-    """Runs `views` of the images of `source` through a model, with a `new_reducer(size)` for each image."""
+    """Runs `views` of the images of `source` through a model, with a `new_reducer(size)` for each image.
+
+    `spec` is the adapter's `input`, with whatever the user has said of it.
+    """
 
     def __init__(
         self,
         adapter: Adapter[Output],
+        spec: InputSpec,
         source: ImageSource[Truth],
         views: list[SingleView],
         new_reducer: Callable[[Size], Reducer[Output, Result]],
     ) -> None:
         self.adapter, self.source, self.views, self.new_reducer = adapter, source, views, new_reducer
-        self._spec: InputSpec | None = None
+        self.spec = spec
 
     def run(
         self, indices: Iterable[int], on_result: Callable[[Finished[Result, Truth]], None], skips_failures: bool = False
@@ -147,14 +151,14 @@ class Runner(Generic[Output, Result, Truth]):
         self, batch: MappedImage[Tensor], crops: list[Crop[Truth]], black: Callable[[], Tensor]
     ) -> Iterator[list[_Job]]:
         """The jobs of each forward pass. Flips use one resizing, and one pass where the batch size allows it."""
-        self._spec = self._spec or probe(self.adapter, batch.pixels)
+        self.spec = probe(self.adapter, self.spec, batch.pixels)
         alike: dict[tuple[float, bool], list[int]] = {}
         for index, view in enumerate(self.views):
             if tiling_of(view) == crops[0].tiling:
                 alike.setdefault((view.scale, view.rot90), []).append(index)
         per_pass = self.source.batch_size // len(crops)
         for (scale, rot90), indices in alike.items():
-            inputs = scale_batch(batch, scale, rot90, self._spec, black)
+            inputs = scale_batch(batch, scale, rot90, self.spec, black)
             jobs = [_Job(index, scaled) for index in indices for scaled in inputs]
             yield from (jobs[start : start + per_pass] for start in range(0, len(jobs), per_pass))
 
@@ -170,4 +174,8 @@ class Runner(Generic[Output, Result, Truth]):
             views = ", ".join(dict.fromkeys(f"'{self.views[job.view_index]}'" for job in jobs))
             more = f" and {len(names) - 4} more" * (len(names) > 4)
             error.add_note(f"The input was {list(images.shape)}: the view {views} of {', '.join(names[:4])}{more}.")
+            if self.spec.takes_loader_size_only:
+                error.add_note(
+                    "The model is given the loader's size alone: `Resize` to one that it takes, or state its `stride`."
+                )
             raise
