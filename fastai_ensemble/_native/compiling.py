@@ -23,3 +23,8 @@ def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 def subkernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Compile `function` for use inside kernels only."""
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
+def outlined(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A `subkernel` that is large and seldom called, so that a copy in each caller would only slow the compiler."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)

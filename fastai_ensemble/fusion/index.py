@@ -8,7 +8,7 @@ order given. The index knows x and y in float32, and errs towards finding too mu
 import numpy as np
 from numba import int64
 
-from .._native.compiling import subkernel
+from .._native.compiling import outlined, subkernel
 from .._native.intrinsics import LANES, lowest_bit, prefetch, reaching
 from .ranking import GROUP_IMAGE, GROUP_START
 from .table import AHEAD, X1, X2, Y1, Y2, prefetch_row, sort_rows
@@ -67,7 +67,7 @@ def _has_full_cell(keys: np.ndarray, n: int) -> bool:
     return is_full
 
 
-@subkernel
+@outlined
 def _sort_along_curve(rows: np.ndarray, keys: np.ndarray, order: np.ndarray, n: int, x_ranks: np.ndarray) -> int:
     """Sort `order[0, :n]` by position, and return the line that holds the result.
 
@@ -79,7 +79,7 @@ def _sort_along_curve(rows: np.ndarray, keys: np.ndarray, order: np.ndarray, n: 
         line = sort_rows(rows, keys, order, n)
         if step == 3 or (step == 0 and not _has_full_cell(keys[line], n)):
             break
-        rank, previous = 0, np.nan
+        rank, previous = int64(0), np.nan
         for slot in range(n):
             row, key = order[line, slot], keys[line, slot]
             rank, previous, order[0, slot] = rank if key == previous else slot, key, row
@@ -123,7 +123,7 @@ def remove(index: Index, row: int) -> None:
 def build(index: Index, rows: np.ndarray, owner: np.ndarray, start: int, stop: int) -> int:
     """Index those of rows `start` to `stop` that are their own `owner`, and return how many they are."""
     blocks, links, keys, order, state = index
-    n = 0
+    n = int64(0)  # A plain 0 would compile what it is passed to a second time.
     for row in range(start, stop):
         order[0, n] = row
         n += owner[row] == row

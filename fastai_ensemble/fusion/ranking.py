@@ -1,6 +1,7 @@
 """The first and last steps of every method: from the sources to a sorted table, and from it to the fused boxes."""
 
 import numpy as np
+from numba import int64
 
 from .._native.compiling import kernel
 from .table import (
@@ -55,7 +56,7 @@ def rank_boxes(
     n_dims = boxes.shape[1] // 2
     n_rows = n_groups = n_seen = 0
     for image in range(offsets.shape[1] - 1):
-        n = n_before = 0
+        n = n_before = int64(0)
         for source in range(len(offsets)):
             shift = n_before - offsets[source, 0]
             n_before += offsets[source, -1] - offsets[source, 0]
@@ -129,7 +130,7 @@ def collect_boxes(
         image, stop = groups[GROUP_IMAGE, group], groups[GROUP_START, group + 1]
         if groups[GROUP_IMAGE, group + 1] == image:
             continue
-        n = 0
+        n = int64(0)
         for row in range(start, stop):
             keys[0, n], order[0, n] = -rows[row, SCORE], row
             n += links[JOINED, row] == row
@@ -145,7 +146,7 @@ def collect_boxes(
         for row in range(start, stop):
             for link in (JOINED, LENT):
                 if links[link, row] >= 0:
-                    box = int(rows[row, INPUT])
+                    box = int64(rows[row, INPUT])
                     input_links[box, link], input_weights[box, link] = (
                         rows[links[link, row], OUTPUT_ROW],
                         votes[row, link],

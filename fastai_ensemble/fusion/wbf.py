@@ -93,7 +93,7 @@ def weighted_fusion(
             if links[JOINED, seed] != seed:
                 continue
             # Each other source sends the box with the best product of overlap and score.
-            n, cluster[0], pulls[0], overlaps[0] = 1, seed, np.inf, 1
+            n, cluster[0], pulls[0], overlaps[0] = int64(1), seed, np.inf, 1
             slot_of_source[int64(rows[seed, SOURCE])] = 0
             for hit in range(near(index, rows, seed, vote_thr, n_indexed, AFTER)):
                 row = found(index, hit)

@@ -3,7 +3,7 @@
 Floats arrive as the integers of their bits. That orders them as well, and serves fp16 and bf16, which numba lacks.
 Each `count_` kernel counts the pixels `start` to `stop` of the flat `targets`, with buffers from `new_scratch`. Every
 `span` pixels have a flat table of their own in `tables`, whose last row takes what does not count. A kernel returns
-False if it meets a value that is neither a class nor void.
+False if it meets a NaN, or a value that is neither a class nor void.
 """
 
 import numpy as np
@@ -21,8 +21,12 @@ _FEW_CLASSES = 12
 """Up to here, a vector loop for each class beats adding each pixel to the table."""
 
 
-def new_scratch() -> np.ndarray:
-    return np.empty((4, 2 * BLOCK + _PIECE), np.int32)
+Scratch = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Lines of int32 for classes and slots, a line for the best logits, and two lines of int16."""
+
+
+def new_scratch() -> Scratch:
+    return np.empty((4, 2 * BLOCK + _PIECE), np.int32), np.empty(BLOCK, np.float32), np.empty((2, BLOCK), np.int16)
 
 
 @subkernel
@@ -31,38 +35,24 @@ def _to_rows(values: np.ndarray, void: np.ndarray, n_classes: np.int32, rows: np
     overflow, highest = np.uint64(0), np.uint32(0)
     for pixel in range(len(values)):
         overflow |= np.uint64(np.int64(values[pixel]) + 2**31)
-        rows[pixel] = values[pixel]
+        rows[pixel] = narrow[pixel] = values[pixel]
         highest = max(highest, np.uint32(values[pixel]))
     if overflow >> np.uint64(32):
         return False
-    if highest < n_classes:  # Only a void class can be here.
-        for index in range(len(void)):
-            skipped = void[index]
-            for pixel in range(len(values) if 0 <= skipped <= highest else 0):
-                rows[pixel] = n_classes if rows[pixel] == skipped else rows[pixel]
-        return True
-    for pixel in range(len(values)):
-        value = rows[pixel]
-        narrow[pixel], rows[pixel] = value, value if np.uint32(value) < np.uint32(n_classes) else np.int32(-1)
+    has_others, signs = highest >= n_classes, np.int32(0)
+    for pixel in range(len(values) if has_others else 0):
+        rows[pixel] = rows[pixel] if np.uint32(rows[pixel]) < np.uint32(n_classes) else np.int32(-1)
     for index in range(len(void)):
-        skipped = void[index]
-        for pixel in range(len(values)):
+        skipped, signs = void[index], np.int32(0)
+        for pixel in range(len(values) if has_others or 0 <= skipped <= highest else 0):
             rows[pixel] = n_classes if narrow[pixel] == skipped else rows[pixel]
-    return _all_classes(rows[: len(values)])
+            signs = np.int32(signs | rows[pixel])
+    return bool(signs >= 0 and (len(void) or not has_others))
 
 
 @subkernel
-def _all_classes(rows: np.ndarray) -> bool:
-    signs = np.int32(0)
-    for pixel in range(len(rows)):
-        signs = np.int32(signs | rows[pixel])
-    return bool(signs >= 0)
-
-
-@subkernel
-def _tally_by_class(true: np.ndarray, predicted: np.ndarray, table: np.ndarray, buffer: np.ndarray) -> None:
-    n_classes, halves = np.int32(len(table) // 3 - 1), buffer.view(np.int16)
-    own, other = halves[:BLOCK], halves[BLOCK:]
+def _tally_by_class(true: np.ndarray, predicted: np.ndarray, table: np.ndarray, narrow: np.ndarray) -> None:
+    n_classes, own, other = np.int32(len(table) // 3 - 1), narrow[0], narrow[1]
     for pixel in range(len(true)):
         own[pixel], other[pixel] = true[pixel], n_classes if true[pixel] == n_classes else predicted[pixel]
     for row in range(n_classes):
@@ -83,8 +73,7 @@ def _to_slots(true: np.ndarray, predicted: np.ndarray, n_classes: np.int32, slot
     for pixel in range(len(true)):
         own, other = true[pixel], predicted[pixel]
         slots[pixel] = 3 * own + (own == other)
-        # A NaN costs the true class its precision as well as its recall.
-        seconds[pixel] = 3 * (own if (other < 0) | (own == n_classes) else other) + PREDICTED
+        seconds[pixel] = 3 * (own if own == n_classes else other) + PREDICTED
 
 
 @subkernel
@@ -95,17 +84,17 @@ def _add_slots(slots: np.ndarray, start: int, stop: int, table: np.ndarray) -> N
 
 
 @subkernel
-def _tally(targets: np.ndarray, void: np.ndarray, table: np.ndarray, scratch: np.ndarray) -> bool:
-    """Count `targets` against the classes in `scratch[1]`, where -1 stands for a NaN."""
+def _tally(targets: np.ndarray, void: np.ndarray, table: np.ndarray, scratch: Scratch) -> bool:
+    """Count `targets` against the classes in the second line of `scratch`."""
     size, n_classes = len(targets), np.int32(len(table) // 3 - 1)
-    true, predicted = scratch[0, :size], scratch[1, :size]
-    if not _to_rows(targets, void, n_classes, true, scratch[2]):
+    true, predicted = scratch[0][0, :size], scratch[0][1, :size]
+    if not _to_rows(targets, void, n_classes, true, scratch[0][2]):
         return False
-    if n_classes <= _FEW_CLASSES and _all_classes(predicted):
+    if n_classes <= _FEW_CLASSES:
         _tally_by_class(true, predicted, table, scratch[2])
     else:
-        _to_slots(true, predicted, n_classes, scratch[2])
-        _add_slots(scratch[2], 0, size, table)
+        _to_slots(true, predicted, n_classes, scratch[0][2])
+        _add_slots(scratch[0][2], 0, size, table)
     return True
 
 
@@ -145,11 +134,11 @@ def count_planar(
     infinity: np.int32,
     void: np.ndarray,
     tables: np.ndarray,
-    scratch: np.ndarray,
+    scratch: Scratch,
 ) -> bool:
     """For `[N, C, pixels]` logits."""
     n_channels, n_pixels = logits.shape[1], logits.shape[2]
-    best, classes, first_table = scratch[0].view(np.float32), scratch[1], start // span
+    best, classes, first_table = scratch[1], scratch[0][1], start // span
     while start < stop:
         image, first = start // n_pixels, start % n_pixels
         size, largest = min(BLOCK, n_pixels - first, stop - start), np.int32(0)
@@ -170,9 +159,9 @@ def count_planar(
                 low, high = first + piece, first + min(piece + _PIECE, size)
                 one, other = logits[image, channel, low:high], logits[image, partner, low:high]
                 largest = max(largest, _challenge(one, other, channel, best[piece:], classes[piece:], sign_mask))
-        for pixel in range(size if largest > infinity else 0):
-            classes[pixel] = _argmax(logits[image, :, first + pixel], sign_mask, infinity)
-        if not _tally(targets[start : start + size], void, tables[start // span - first_table], scratch):
+        if largest > infinity or not _tally(
+            targets[start : start + size], void, tables[start // span - first_table], scratch
+        ):
             return False
         start += size
     return True
@@ -204,16 +193,15 @@ def count_interleaved_few(
     channels: tuple[int, ...],
     void: np.ndarray,
     tables: np.ndarray,
-    scratch: np.ndarray,
+    scratch: Scratch,
 ) -> bool:
     """For flat `[pixels, C]` logits with `C` up to `FEW_CHANNELS`, which is compiled in as `len(channels)`."""
     n_channels, first_table = len(channels), start // span
     while start < stop:
         size = min(BLOCK, span - start % span, stop - start)
-        bits, classes = logits[start * n_channels :], scratch[1, :size]
+        bits, classes = logits[start * n_channels :], scratch[0][1, :size]
         if _argmax_of_few(bits, n_channels, classes, sign_mask) > infinity:
-            for pixel in range(size):
-                classes[pixel] = _argmax(bits[pixel * n_channels : (pixel + 1) * n_channels], sign_mask, infinity)
+            return False
         if not _tally(targets[start : start + size], void, tables[start // span - first_table], scratch):
             return False
         start += size
@@ -231,13 +219,13 @@ def count_interleaved(
     infinity: np.int32,
     void: np.ndarray,
     tables: np.ndarray,
-    scratch: np.ndarray,
+    scratch: Scratch,
 ) -> bool:
     """For flat `[pixels, C]` logits, as channels-last models and classifiers give them.
 
     Each piece is added to its table amid the next one's argmax, which uses other parts of the processor.
     """
-    n_channels, classes, slots = np.int32(tables.shape[1] // 3 - 1), scratch[1], scratch[3, : 2 * _PIECE]
+    n_channels, classes, slots = np.int32(tables.shape[1] // 3 - 1), scratch[0][1], scratch[0][3, : 2 * _PIECE]
     last_safe, first_table, n_waiting, table = len(logits) - 4 * n_channels - 8, start // span, 0, tables[0]
     while start < stop:
         size = min(_PIECE, span - start % span, stop - start)
@@ -247,14 +235,16 @@ def count_interleaved(
             if position > last_safe or not argmax_of_four(logits, position, n_channels, infinity, classes, first):
                 for pixel in range(first, min(first + 4, size)):
                     classes[pixel] = _argmax(logits[position : position + n_channels], sign_mask, infinity)
+                    if classes[pixel] < 0:
+                        return False
                     position += n_channels
             if n_waiting >= 4:
                 n_waiting -= 4
                 _add_slots(slots, n_waiting, n_waiting + 4, table)
         _add_slots(slots, 0, n_waiting, table)
-        if not _to_rows(targets[start : start + size], void, n_channels, scratch[0], scratch[2]):
+        if not _to_rows(targets[start : start + size], void, n_channels, scratch[0][0], scratch[0][2]):
             return False
-        _to_slots(scratch[0, :size], classes, n_channels, slots)
+        _to_slots(scratch[0][0, :size], classes, n_channels, slots)
         table, n_waiting = tables[start // span - first_table], size
         start += size
     _add_slots(slots, 0, n_waiting, table)
@@ -270,13 +260,13 @@ def count_masks(
     span: int,
     void: np.ndarray,
     tables: np.ndarray,
-    scratch: np.ndarray,
+    scratch: Scratch,
 ) -> bool:
     """For flat predicted masks."""
     n_classes, first_table = np.int32(tables.shape[1] // 3 - 1), start // span
     while start < stop:
         last = start + min(BLOCK, span - start % span, stop - start)
-        if not _to_rows(masks[start:last], void, n_classes, scratch[1], scratch[2]):
+        if not _to_rows(masks[start:last], void, n_classes, scratch[0][1], scratch[0][2]):
             return False
         if not _tally(targets[start:last], void, tables[start // span - first_table], scratch):
             return False
