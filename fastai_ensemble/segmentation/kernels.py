@@ -35,13 +35,12 @@ def _to_rows(values: np.ndarray, void: np.ndarray, n_classes: np.int32, rows: np
     overflow, highest = np.uint64(0), np.uint32(0)
     for pixel in range(len(values)):
         overflow |= np.uint64(np.int64(values[pixel]) + 2**31)
-        rows[pixel] = narrow[pixel] = values[pixel]
-        highest = max(highest, np.uint32(values[pixel]))
+        value = np.uint32(values[pixel])
+        narrow[pixel], rows[pixel] = value, np.int32(value) if value < np.uint32(n_classes) else np.int32(-1)
+        highest = max(highest, value)
     if overflow >> np.uint64(32):
         return False
     has_others, signs = highest >= n_classes, np.int32(0)
-    for pixel in range(len(values) if has_others else 0):
-        rows[pixel] = rows[pixel] if np.uint32(rows[pixel]) < np.uint32(n_classes) else np.int32(-1)
     for index in range(len(void)):
         skipped, signs = void[index], np.int32(0)
         for pixel in range(len(values) if has_others or 0 <= skipped <= highest else 0):
@@ -111,15 +110,21 @@ def _argmax(bits: np.ndarray, sign_mask: np.int32, infinity: np.int32) -> int:
 
 @subkernel
 def _challenge(
-    one: np.ndarray, other: np.ndarray, label: int, best: np.ndarray, classes: np.ndarray, sign_mask: np.int32
+    channels: tuple[np.ndarray, ...], label: int, best: np.ndarray, classes: np.ndarray, sign_mask: np.int32
 ) -> np.int32:
-    """Let the channels `label` and `label + 1` take the pixels that they win. Returns the largest magnitude's bits."""
-    largest, first, second = np.int32(0), np.int32(label), np.int32(label + 1)
-    for pixel in range(len(one)):
-        a, b, top = as_ordered(one[pixel]), as_ordered(other[pixel]), best[pixel]
-        rival, winner = b if b > a else a, second if b > a else first
-        best[pixel], classes[pixel] = rival if rival > top else top, winner if rival > top else classes[pixel]
-        largest = max(largest, np.int32(one[pixel] & sign_mask), np.int32(other[pixel] & sign_mask))
+    """Let `channels`, the first of which is `label`, take the pixels that they win.
+
+    Returns the bits of the largest magnitude among them.
+    """
+    largest = np.int32(0)
+    for pixel in range(len(channels[0])):
+        top, winner = best[pixel], classes[pixel]
+        for offset in range(len(channels)):
+            bits = channels[offset][pixel]
+            rival, own = as_ordered(bits), np.int32(label + offset)
+            top, winner = rival if rival > top else top, own if rival > top else winner
+            largest = max(largest, np.int32(bits & sign_mask))
+        best[pixel], classes[pixel] = top, winner
     return largest
 
 
@@ -136,34 +141,49 @@ def count_planar(
     tables: np.ndarray,
     scratch: Scratch,
 ) -> bool:
-    """For `[N, C, pixels]` logits."""
-    n_channels, n_pixels = logits.shape[1], logits.shape[2]
+    """For `[N, C, pixels]` logits. With many, each block is added to its table while the next one's logits arrive."""
+    n_channels, n_pixels, last = logits.shape[1], logits.shape[2], logits.shape[1] - 1
     best, classes, first_table = scratch[1], scratch[0][1], start // span
+    slots, table, n_waiting, n_per_piece = scratch[0][3], tables[0], 0, 1 + 4 * _PIECE // n_channels
     while start < stop:
         image, first = start // n_pixels, start % n_pixels
         size, largest = min(BLOCK, n_pixels - first, stop - start), np.int32(0)
         for pixel in range(size):
             best[pixel], classes[pixel] = -np.inf, 0
-        for channel in range(0, n_channels, 2):
-            partner = min(channel + 1, n_channels - 1)
-            # Runs this short end before the processor's own prefetching gets going, so ask for the next two.
-            upcoming = image * n_channels * n_pixels + first
-            upcoming += (channel + 2) * n_pixels if channel + 2 < n_channels else size
+        for channel in range(0, n_channels, 4):
+            # Runs this short end before the processor's own prefetching gets going, so ask for the next four.
+            is_last = channel + 4 > last
+            upcoming = image * n_channels * n_pixels + first + (size if is_last else (channel + 4) * n_pixels)
             for piece in range(0, size, _PIECE):
-                for pixel in range(piece, piece + _PIECE, _LINE_BYTES // logits.itemsize):
-                    prefetch(logits, upcoming + pixel)
-                    prefetch(logits, upcoming + n_pixels + pixel)
+                for stream in range(min(4, n_channels if is_last else last - channel - 3)):
+                    for pixel in range(0, _PIECE, _LINE_BYTES // logits.itemsize):
+                        prefetch(logits, upcoming + stream * n_pixels + piece + pixel)
                 if not channel:
-                    for pixel in range(piece, piece + _PIECE, _LINE_BYTES // targets.itemsize):
-                        prefetch(targets, start + pixel)
+                    for pixel in range(0, _PIECE, _LINE_BYTES // targets.itemsize):
+                        prefetch(targets, start + piece + pixel)
                 low, high = first + piece, first + min(piece + _PIECE, size)
-                one, other = logits[image, channel, low:high], logits[image, partner, low:high]
-                largest = max(largest, _challenge(one, other, channel, best[piece:], classes[piece:], sign_mask))
-        if largest > infinity or not _tally(
-            targets[start : start + size], void, tables[start // span - first_table], scratch
+                a, b = logits[image, channel, low:high], logits[image, min(channel + 1, last), low:]
+                if channel + 2 > last:
+                    found = _challenge((a, b), channel, best[piece:], classes[piece:], sign_mask)
+                else:
+                    c, d = logits[image, channel + 2, low:], logits[image, min(channel + 3, last), low:]
+                    found = _challenge((a, b, c, d), channel, best[piece:], classes[piece:], sign_mask)
+                largest = max(largest, found)
+                _add_slots(slots, max(0, n_waiting - n_per_piece), n_waiting, table)
+                n_waiting = max(0, n_waiting - n_per_piece)
+        _add_slots(slots, 0, n_waiting, table)
+        true, table = scratch[0][0, :size], tables[start // span - first_table]
+        if largest > infinity or not _to_rows(
+            targets[start : start + size], void, np.int32(n_channels), true, scratch[0][2]
         ):
             return False
+        if n_channels <= _FEW_CLASSES:
+            _tally_by_class(true, classes, table, scratch[2])
+        else:
+            _to_slots(true, classes, np.int32(n_channels), slots)
+            n_waiting = size
         start += size
+    _add_slots(slots, 0, n_waiting, table)
     return True
 
 
