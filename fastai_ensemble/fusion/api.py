@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
 import numpy as np
 
+from .._native import on_first_use
 from ..detections import Detections, DetectionSet
 from ..detections.alignment import common_catalog
 from ..detections.columns import BoxColumns, offsets_of
@@ -82,12 +80,6 @@ def _check_collection(sources: object) -> None:
         raise TypeError("`sources` is one `DetectionSet`, whose images would be merged; pass a list of sets")
 
 
-@cache
-def _jobs() -> ModuleType:
-    """Imported on first use, since numba comes with it."""
-    return import_module(".jobs", __package__)
-
-
 def _fuse(
     sources: Sequence[Detections] | Sequence[DetectionSet],
     offsets: np.ndarray,
@@ -96,7 +88,7 @@ def _fuse(
     options: Options,
     visibility: Callable[[int, int], Visibility] | None,
 ) -> tuple[BoxColumns, "Output"]:
-    jobs = _jobs()
+    jobs = on_first_use("fusion.jobs")
     parts = [source.columns for source in sources]
     boxes, scores, labels, fields = zip(*parts)
     inputs = boxes, [_NO_SCORES if own is None else own for own in scores], labels
@@ -129,7 +121,10 @@ def _fuse_image(sources: list[Detections], options: Options) -> Detections:
             )
         size, has_regions = size or source.size, has_regions or source.region_array is not None
         counts.append(len(source.columns.boxes))
-    vocab, (offsets, starts) = common_vocab([source.vocab for source in sources], "source"), _jobs().one_image(counts)
+    vocab, (offsets, starts) = (
+        common_vocab([source.vocab for source in sources], "source"),
+        on_first_use("fusion.jobs").one_image(counts),
+    )
     visibility = (lambda *_: with_regions(ALL_VISIBLE, [sources], [size])) if has_regions else None
     columns, output = _fuse(sources, offsets, starts, vocab, options, visibility)
     region = _joint_region([source.region_array for source in sources], options) if has_regions else None

@@ -11,7 +11,7 @@ from .shapes import NO_CLASS, Batch
 
 NOT_WHOLE = torch.iinfo(torch.int64).max
 """The stray value that stands for a fraction among the targets."""
-_NO_FLAGS = np.zeros(5, np.int64)
+NO_FLAGS = np.zeros(5, np.int64)
 
 
 class Counts(NamedTuple):
@@ -19,7 +19,7 @@ class Counts(NamedTuple):
 
     table: np.ndarray | Tensor
     """`[images or 1, rows, 3]` int64 counts of missed, hit and predicted pixels."""
-    flags: np.ndarray | Tensor = _NO_FLAGS
+    flags: np.ndarray | Tensor = NO_FLAGS
     """What is checked once the host may wait for it; all 0 if nothing is amiss. They add up by their maximum.
 
     The first two are the least (negated) and the greatest target that is neither a class nor void, the next two are
@@ -89,10 +89,10 @@ def add_counts(parts: list[Counts], per_image: bool) -> Counts:
     if len(tables) == len(parts) and len({(table.device, table.shape[1]) for table in tables}) == 1:
         joined = torch.cat(tables)
         return Counts(joined if per_image else joined.sum(0, keepdim=True), torch.stack(flags).amax(0))
-    parts = [part.on_host() for part in parts]
+    parts = [part.on_host() if isinstance(part.table, Tensor) else part for part in parts]
     n_rows = max((part.table.shape[1] for part in parts), default=0)  # Masks without codes show more in some batches.
     total, start = np.zeros((sum(len(part.table) for part in parts) if per_image else 1, n_rows, 3), np.int64), 0
     for table, _ in parts:
         total[start : start + len(table), : table.shape[1]] += table
         start += len(table) if per_image else 0
-    return Counts(total, np.max([_NO_FLAGS, *(part.flags for part in parts)], 0))
+    return Counts(total, np.max([NO_FLAGS, *(part.flags for part in parts)], 0))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._native import on_first_use
 from .._native.threads import run_jobs
 from .shapes import Batch
 
@@ -61,8 +62,7 @@ def _count_in_runs(
 
 def _choose_kernel(batch: Batch) -> tuple[Callable[..., bool], np.ndarray, list[object]]:
     """The kernel for the layout of the predictions, the array that it reads, and its arguments for their type."""
-    from . import kernels
-
+    kernels = on_first_use("segmentation.kernels")
     if batch.holds_masks:
         return kernels.count_masks, _as_array(batch.preds).ravel(), []
     integer, *masks = _BITS[batch.preds.dtype]
@@ -77,8 +77,6 @@ def _choose_kernel(batch: Batch) -> tuple[Callable[..., bool], np.ndarray, list[
 
 def count_classes(batch: Batch, n_classes: int, void: tuple[int, ...], per_image: bool) -> np.ndarray | None:
     """The `[images or 1, classes, 3]` table of masks or of scores' argmax, or `None` if a value is amiss."""
-    from .kernels import new_scratch
-
     targets = _as_array(batch.targets).ravel()
     if targets.dtype.kind == "f":
         with np.errstate(invalid="ignore"):
@@ -86,6 +84,7 @@ def count_classes(batch: Batch, n_classes: int, void: tuple[int, ...], per_image
         if not np.array_equal(floats, targets):
             return None
     kernel, values, arguments = _choose_kernel(batch)
+    new_scratch = on_first_use("segmentation.kernels").new_scratch
     span, void_values = len(targets) // (len(batch.preds) if per_image else 1), _void_array(void)
 
     def count(start: int, stop: int, tables: np.ndarray) -> bool:
@@ -122,8 +121,7 @@ def count_above(
 
     Returns `[2, images or 1, 2 * C, 3]` tables and whether any score is no probability; `None` if a value is amiss.
     """
-    from . import threshold_kernels
-
+    threshold_kernels = on_first_use("segmentation.threshold_kernels")
     integer, sign_mask, infinity = _BITS[scores.dtype]
     values, score_steps = _flat_channels(scores.view(integer).numpy())
     truth, target_steps = _flat_channels(_as_array(targets))

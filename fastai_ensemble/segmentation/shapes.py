@@ -100,7 +100,7 @@ def as_scores(preds: Tensor, targets: Tensor, axis: int) -> Batch | None:
     # One channel with its axis squeezed away. At other ranks the targets are likelier one-hot or multi-label.
     if preds.shape == targets.shape and preds.ndim in (1, 3):
         return Batch(preds.unsqueeze(1), targets)
-    if preds.ndim and preds.unsqueeze(1).shape == targets.shape:
+    if 0 < preds.ndim == targets.ndim - 1 and preds.unsqueeze(1).shape == targets.shape:
         return Batch(preds.unsqueeze(1), targets.squeeze(1))
     if preds.ndim != targets.ndim + 1 or not targets.ndim:
         return None

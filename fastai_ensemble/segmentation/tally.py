@@ -14,7 +14,7 @@ from ..data.internals import count_unpadded, is_sharded
 from ..distributed import gather
 from . import refusals
 from .counting import ByReading, Rules, count_batch
-from .counts import Counts, add_counts
+from .counts import NO_FLAGS, Counts, add_counts
 from .decisions import Reading
 from .options import Counting
 from .reader import BatchReader, may_be_masks
@@ -110,7 +110,7 @@ class Tally:
         return batch, rules
 
     def _take(self, counts: ByReading) -> None:
-        for own in counts.values():
+        for own in (own for own in counts.values() if own.flags is not NO_FLAGS):
             # A device must not be waited for, one rank must not fail alone, and floats may not be masks after all.
             if isinstance(own.flags, np.ndarray) and not self._is_partial and Reading.MASKS not in counts:
                 self._check_strays(own)
