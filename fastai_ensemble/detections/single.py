@@ -35,7 +35,7 @@ class Origin(NamedTuple):
     counts: list[int]
     """The number of boxes in each source."""
     weights: np.ndarray | None = None
-    """`[inputs, 2]`: its weight in each of those. A fused box's weights sum to 1."""
+    """`[inputs, 2]`: its weight in each of those, in 65535ths, which keeps a large set small."""
 
 
 def _equal(one: np.ndarray | None, other: np.ndarray | None) -> bool:
@@ -241,7 +241,8 @@ class Detections:
         origin, is_linked = self._links_to(index)
         if origin.weights is None:
             raise ValueError("these detections were pickled without their members' weights; fuse again")
-        return torch.from_numpy(origin.weights[is_linked])
+        weights = origin.weights[is_linked].astype(np.float32)
+        return torch.from_numpy(weights / weights.sum())
 
     def __len__(self) -> int:
         return len(self.columns.boxes)

@@ -47,6 +47,6 @@ def fused_fields(
     by_image = images.argsort(kind="stable")  # The order of `links`.
     members, kinds = np.nonzero(links >= 0)
     fused = offsets_of(counts)[images[by_image[members]]] + links[members, kinds]
-    order = np.lexsort((-weights[members, kinds], fused))
+    order = np.lexsort((-weights[members, kinds].astype(int), fused))
     heaviest = members[order[np.searchsorted(fused[order], np.arange(counts.sum()))]]
     return join_columns(kept, "source").take(by_image[heaviest]).fields

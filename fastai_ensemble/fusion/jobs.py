@@ -24,14 +24,6 @@ def _name(image: int, n_images: int) -> str:
     return "the image" if n_images == 1 else f"image {image}"
 
 
-def _check_size(n_boxes: int, name: str) -> None:
-    if n_boxes > MAX_BOXES:
-        raise ValueError(
-            f"{name} has {n_boxes:,} boxes, and the limit is {MAX_BOXES:,}; drop those with low scores first, as in "
-            "`found[found.scores > 0.01]`"
-        )
-
-
 def _split_into_jobs(starts: list[int]) -> list[tuple[int, int]]:
     """Runs of images with about equal numbers of boxes, from where each image `starts`."""
     total, n_threads = starts[-1], torch.get_num_threads()
@@ -83,9 +75,16 @@ def fuse_images(
         n_labels: Every label must be below this.
     """
     n_images, total, width = len(starts) - 1, starts[-1], inputs[0][0].shape[1]
+    sizes = [total] if n_images < 2 else np.diff(starts).tolist()
+    if (most := max(sizes)) > MAX_BOXES:
+        raise ValueError(
+            f"{_name(sizes.index(most), n_images)} has {most:,} boxes, and the limit is {MAX_BOXES:,}; drop those "
+            "with low scores first, as in `found[found.scores > 0.01]`"
+        )
     dtype = np.float64 if options.is_lenient else np.float32
     boxes, scores, labels = np.empty((total, width), dtype), np.empty(total, dtype), np.empty(total, np.int64)
-    links, weights = np.empty((total, 2), np.int32), np.empty((total, 2), np.float32)
+    links = np.empty((total, 2), np.int16 if most < 2**15 else np.int32)
+    weights = np.empty((total, 2), np.uint16)
     output = Output(boxes, scores, labels, np.zeros(n_images, np.int64), links, weights)
 
     def job(first: int, last: int, own: Output) -> int:
@@ -102,10 +101,10 @@ def fuse_images(
         except Pile as error:
             raise error.explain(_name(first + error.image, n_images)) from None
 
-    sizes = [total] if n_images == 1 else np.diff(starts).tolist()
-    if total > MAX_BOXES:
-        _check_size(max(sizes), _name(sizes.index(max(sizes)), n_images))
-    n = job(0, 1, output) if n_images == 1 else _run_in_waves(job, starts, output)
+    if n_images == 1:  # Too little to divide, or to be worth giving the spare memory back.
+        n = job(0, 1, output)
+        return Output(boxes[:n], scores[:n], labels[:n], output.counts, links, weights)
+    n = _run_in_waves(job, starts, output)
     boxes.resize((n, width), refcheck=False)
     scores.resize(n, refcheck=False)
     labels.resize(n, refcheck=False)

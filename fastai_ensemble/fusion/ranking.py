@@ -25,6 +25,7 @@ JOINED, LENT = range(2)
 `votes[row]` holds its weight in each."""
 GROUP_IMAGE, GROUP_START = range(2)
 """The lines of `groups`. A group is the rows of one label in one image."""
+_WHOLE_WEIGHT = 65535
 _FARTHEST = float(np.finfo(np.float32).max)
 """The index holds float32, in which infinity marks an empty place."""
 
@@ -147,9 +148,7 @@ def collect_boxes(
             for link in (JOINED, LENT):
                 if links[link, row] >= 0:
                     box = int64(rows[row, INPUT])
-                    input_links[box, link], input_weights[box, link] = (
-                        rows[links[link, row], OUTPUT_ROW],
-                        votes[row, link],
-                    )
+                    input_links[box, link] = rows[links[link, row], OUTPUT_ROW]
+                    input_weights[box, link] = np.ceil(min(votes[row, link], 1) * _WHOLE_WEIGHT)
         start = stop
     return n_written
