@@ -78,9 +78,9 @@ def draw_truth(ax: Axes, truth: Detections | None) -> list[tuple[str, Style]]:
 def show_detections(
     found: Detections,
     image: Backdrop = None,
+    ax: Axes | None = None,
     truth: Detections | None = None,
     min_score: float = MIN_SCORE,
-    ax: Axes | None = None,
     figsize: Figsize = None,
     title: str | None = None,
 ) -> Axes:
@@ -142,7 +142,7 @@ def _show_columns(
         image, truth = _image_of(images, index), None if targs is None else targs[index]
         for name, preds in columns.items():
             title = f"{_title_of(images, index)} {name}".strip()
-            show_detections(preds[index], image, truth, min_score, next(panels), title=title)
+            show_detections(preds[index], image, next(panels), truth, min_score, title=title)
 
 
 def show_set(
