@@ -105,7 +105,7 @@ def plot_worst(
     entries = [(name, colors[index]) for index, name in legend.items()][:_MAX_LEGEND]
     entries += [("void", _WHITE)] * any((one.truth == VOID).any() for one in images)
     entries += [("missed", _MISSED), ("false positive", _FALSE)] if is_binary else [("wrong", _WRONG)]
-    height = (_PANEL_INCHES * min(aspect, 1.5) + 0.45) * math.ceil(len(images) / ncols) + 0.3 * (1 + len(entries) // 6)
+    height = (_PANEL_INCHES * min(aspect, 1.5) + 0.6) * math.ceil(len(images) / ncols) + 0.3 * (1 + len(entries) // 6)
     axes = axes_grid(
         _PANELS * len(images), _PANELS * ncols, figsize or (_PANEL_INCHES * _PANELS * ncols, height), aspect
     )

@@ -49,12 +49,12 @@ def _has_missed_object(is_true: np.ndarray, is_predicted: np.ndarray) -> bool:
 
 
 def missed_classes(truth: np.ndarray, predicted: np.ndarray, counts: ClassCounts) -> tuple[int, ...]:
-    """Those of one image's classes that have a connected region of which no pixel is found, largest first."""
+    """Those of one image's classes that have a connected region of which no pixel is found, the least found first."""
     has_background = not counts.is_multilabel and (
         not counts.codes or len(counts.codes) == 2 or counts.codes[0].casefold().strip("_") in ("background", "bg")
     )
     missed = []
-    for row in (-counts.support).argsort(kind="stable"):
+    for row in np.lexsort((-counts.support, counts.per_class("recall", 1))):
         index, hits = int(counts.classes[row]), counts.hits[row]
         if hits < counts.support[row] and (index or not has_background):
             sides = [side[index] == 1 if counts.is_multilabel else side == index for side in (truth, predicted)]
