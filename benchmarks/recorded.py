@@ -6,7 +6,7 @@ import numpy as np
 from common import data_folder
 
 from fastai_ensemble import Detections, DetectionSet
-from fastai_ensemble.data.annotations import as_truth
+from fastai_ensemble.data.annotations import as_set
 from fastai_ensemble.formats.coco import read_coco
 
 _BCCD = ("bccd", "instances_eval.json", "JPEGImages")
@@ -35,7 +35,7 @@ TILES = [("detr_coco", view) for view in ("800_id", "tile0", "tile1", "tile2", "
 @cache
 def truth(model):
     name, annotations, images = _TRUTH[model]
-    return as_truth(read_coco(data_folder(name) / annotations, data_folder(name) / images))
+    return as_set(read_coco(data_folder(name) / annotations, data_folder(name) / images))
 
 
 def _region(view, size):

@@ -6,7 +6,7 @@ from pathlib import Path
 from common import print_header, print_row
 from transformers import AutoModelForObjectDetection
 
-from fastai_ensemble import DetectionDataLoaders, ResizeShorter, Views, detection_learner, fuse, mean_ap
+from fastai_ensemble import DetectionDataLoaders, detection_learner, fuse, mean_ap
 
 
 def main():
@@ -15,21 +15,13 @@ def main():
     parser.add_argument("--annotations", default="instances.json", help="within the folder")
     parser.add_argument("--images", default="images", help="within the folder")
     parser.add_argument("--model", default="facebook/detr-resnet-50")
-    parser.add_argument("--size", type=int, default=800, help="the shorter side")
-    parser.add_argument("--max-size", type=int, default=1333, help="a limit on the longer side")
     args = parser.parse_args()
 
-    dls = DetectionDataLoaders.from_coco(
-        args.folder / args.annotations,
-        args.folder / args.images,
-        valid_pct=1,
-        item_tfms=ResizeShorter(args.size, args.max_size),
-        bs=1,
-    )
+    dls = DetectionDataLoaders.from_coco(args.folder / args.annotations, args.folder / args.images, valid_pct=1, bs=1)
     learn = detection_learner(dls, AutoModelForObjectDetection.from_pretrained(args.model))
-    flipped, targs = learn.tta_wbf(views=Views(scales=(1,)))
-    sources, _ = learn.tta_preds()
-    plain = next(source for source, view in zip(sources, Views()) if view.scale == 1 and not view.flip)
+    sources, targs = learn.tta_preds()
+    unscaled = [source for source in sources if source.view.scale == 1]
+    plain, flipped = unscaled[0], fuse(unscaled)
 
     print_header(f"{len(targs)} images", "mAP", "gain")
     base = 100 * mean_ap(plain, targs).map

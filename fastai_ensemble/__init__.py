@@ -3,7 +3,7 @@
 from .data import DetectionDataLoaders, ResizeShorter
 from .detections import Detections, DetectionSet, mean_ap
 from .fusion import fuse
-from .learner import MeanAP, WBFCallback, detection_learner, ensemble_preds, ensemble_wbf
+from .learner import MeanAP, WBFCallback, detection_learner, ensemble_preds, ensemble_wbf, oof_preds
 from .plotting import plot_pr_curves, show_before_after, show_fusion, show_members
 from .segmentation import (
     ClassMaskBlock,
@@ -51,6 +51,7 @@ __all__ = [
     "ensemble_wbf",
     "fuse",
     "mean_ap",
+    "oof_preds",
     "plot_pr_curves",
     "seg_metrics",
     "seg_scores",

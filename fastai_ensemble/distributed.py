@@ -1,5 +1,7 @@
 """Dividing work among the ranks of torch.distributed, and gathering its results and its failures."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -33,3 +35,15 @@ def any_failure(error: Exception | None) -> Exception | None:
     reports = gather(None if error is None else (kind, str(error)))  # The error itself may not pickle.
     others = (report[0](f"rank {rank} failed: {report[1]}") for rank, report in enumerate(reports) if report)
     return next(others, None) if error is None else error
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """If this block fails on any rank, it raises on all. All ranks must enter it."""
+    error = None
+    try:
+        yield
+    except Exception as caught:
+        error = caught
+    if error := any_failure(error):
+        raise error

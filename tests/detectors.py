@@ -1,5 +1,6 @@
 """Tiny detectors of every supported family, with random weights."""
 
+import effdet
 import transformers
 from scenes import CLASSES
 from torch import nn
@@ -66,11 +67,37 @@ def _detr_like(family, stages=(4,), **options):
     return build
 
 
-def rt_detr(classes=CLASSES):
-    resnet = transformers.RTDetrResNetConfig(out_indices=[2, 3, 4], **_RESNET)
-    widths = {"encoder_hidden_dim": 32, "encoder_in_channels": [16, 32, 32], "decoder_in_channels": [32] * 3}
-    options = {**_SMALL, "num_denoising": 4, **widths, **_names(classes)}
-    return transformers.RTDetrForObjectDetection(transformers.RTDetrConfig(backbone_config=resnet, **options))
+_WIDTHS = {"encoder_hidden_dim": 32, "encoder_in_channels": [16, 32, 32], "decoder_in_channels": [32] * 3}
+
+
+def _real_time(family, stages=(2, 3, 4), **own):
+    def build(classes=CLASSES, **options):
+        resnet = transformers.RTDetrResNetConfig(out_indices=list(stages), **_RESNET)
+        options = {**_SMALL, "num_denoising": 4, **_WIDTHS, **_names(classes), **own, **options}
+        config = getattr(transformers, f"{family}Config")(backbone_config=resnet, **options)
+        return getattr(transformers, f"{family}ForObjectDetection")(config)
+
+    return build
+
+
+def _windowed(family, backbone, vit, **own):
+    def build(classes=CLASSES):
+        layers = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "out_indices": [2]}
+        options = {"d_model": 32, "num_queries": 8, "decoder_layers": 2, "decoder_ffn_dim": 32, "group_detr": 2}
+        backbone_config = getattr(transformers, f"{backbone}Config")(**layers, **vit)
+        config = getattr(transformers, f"{family}Config")(
+            backbone_config=backbone_config, **options, **own, **_names(classes)
+        )
+        return getattr(transformers, f"{family}ForObjectDetection")(config)
+
+    return build
+
+
+def efficientdet(n_classes=3, **options):
+    config = effdet.get_efficientdet_config("tf_efficientdet_lite0")
+    config.update(backbone_name="test_efficientnet", image_size=(128, 256), num_classes=n_classes, **options)
+    config.update(fpn_channels=8, fpn_cell_repeats=1, box_class_repeats=1, max_detection_points=200)
+    return effdet.DetBenchPredict(effdet.EfficientDet(config, pretrained_backbone=False))
 
 
 def yolos(classes=CLASSES):
@@ -79,7 +106,7 @@ def yolos(classes=CLASSES):
     return transformers.YolosForObjectDetection(config)
 
 
-detr = _detr_like("Detr")
+detr, rt_detr = _detr_like("Detr"), _real_time("RTDetr")
 FAMILIES = {
     "Faster R-CNN": faster_rcnn,
     "RetinaNet": retinanet,
@@ -90,4 +117,23 @@ FAMILIES = {
     "Deformable DETR": _detr_like("DeformableDetr", (2, 3, 4)),
     "RT-DETR": rt_detr,
     "YOLOS": yolos,
+}
+"""One of each way to take input, give output or compute a loss."""
+RELATIVES = {
+    "DAB-DETR": _detr_like("DabDetr", hidden_size=32),
+    "Table Transformer": _detr_like("TableTransformer"),
+    "RT-DETRv2": _real_time("RTDetrV2"),
+    "D-FINE": _real_time("DFine"),
+    "DEIMv2": _real_time("Deimv2"),
+    "LW-DETR": _windowed("LwDetr", "LwDetrViT", {"image_size": 192}, projector_scale_factors=[1.0]),
+    "RF-DETR": _windowed("RfDetr", "RfDetrDinov2", {"image_size": 154}),
+}
+LAYOUT = {
+    "PP-DocLayoutV2": _real_time(
+        "PPDocLayoutV2",
+        class_thresholds=[0.5] * 3,
+        class_order=[0, 1, 2],
+        reading_order_config={"num_hidden_layers": 1, "intermediate_size": 32},
+    ),
+    "PP-DocLayoutV3": _real_time("PPDocLayoutV3", (1, 2, 3, 4), x4_feat_dim=8),
 }

@@ -8,6 +8,8 @@ from fastai.vision.all import BBoxBlock, BBoxLblBlock, DataBlock, ImageBlock, In
 from PIL import Image
 from torch import nn
 
+from fastai_ensemble import DetectionDataLoaders, detection_learner
+
 CLASSES = ["blue", "green", "red"]
 VOCAB = ["#na#", *CLASSES]
 # Sizes, and the box of each colour: off-centre, and some so near an edge that a centre crop would lose them.
@@ -117,3 +119,58 @@ def assert_finds(preds, scenes=SCENES, tolerance=2.5):
         assert sorted(found.names) == sorted(boxes)
         for name, box in zip(found.names, found.boxes.numpy()):
             np.testing.assert_allclose(box, boxes[name], atol=tolerance)
+
+
+def coco_loaders(folder, scenes=SCENES, document=None, **kwargs):
+    """Our own loaders at their defaults, with every scene in the validation set."""
+    return DetectionDataLoaders.from_coco(
+        *write_coco(folder, scenes, document), **{"valid_pct": 1, "num_workers": 0, **kwargs}
+    )
+
+
+def write_voc(folder, scenes=SCENES, edit=lambda text: text, encoding="utf-8", files=None):
+    """`(annotation folder, image folder)`. `files` are the images, if they are written already."""
+    for file, (size, boxes) in zip(files or write_scenes(folder, scenes), scenes):
+        objects = "".join(
+            f"<object><name> {name}\n</name><part><name>hand</name><bndbox><xmin>1</xmin></bndbox></part>\n<bndbox>"
+            f"<ymax>{y2}.0</ymax><xmin>{x1}</xmin><ymin>{y1}</ymin><xmax>{x2}</xmax></bndbox></object>\n"
+            for name, (x1, y1, x2, y2) in boxes.items()
+        )
+        header = f"<filename>renämed.jpg</filename><size><width>{size[0]}</width><height>{size[1]}</height></size>"
+        file.with_suffix(".xml").write_bytes(edit(f"<annotation>\n{header}{objects}</annotation>").encode(encoding))
+    return folder, folder
+
+
+def results_of(dls):
+    """What a perfect detector finds, and the truth."""
+    return detection_learner(dls, Reader()).get_preds()
+
+
+def stored_sideways(image, orientation):
+    """The pixels that a camera would store for `image`."""
+    turns = {
+        2: "FLIP_LEFT_RIGHT",
+        3: "ROTATE_180",
+        4: "FLIP_TOP_BOTTOM",
+        5: "TRANSPOSE",
+        6: "ROTATE_90",
+        7: "TRANSVERSE",
+        8: "ROTATE_270",
+    }
+    return image.transpose(Image.Transpose[turns[orientation]]) if orientation > 1 else image
+
+
+def save_turned(image, file, orientation, in_xmp=False):
+    """Save `image` as a camera would, and return its stored pixels."""
+    stored, exif = stored_sideways(image, orientation), Image.Exif()
+    exif[0x0112] = orientation
+    xmp = f'<x:xmpmeta><rdf:Description tiff:Orientation="{orientation}"/></x:xmpmeta>'.encode()
+    quality = {} if file.suffix == ".tif" else {"quality": 100, "subsampling": 0, "lossless": True}
+    stored.save(file, **({"xmp": xmp} if in_xmp else {"exif": exif}), **quality)
+    return stored
+
+
+def boxes_in(image):
+    """The box of each colour, as someone would draw it on these pixels."""
+    found = read_rectangles(torch.tensor(np.array(image)).permute(2, 0, 1) / 255)
+    return {VOCAB[label]: box for label, box in zip(found["labels"], found["boxes"].int().tolist())}

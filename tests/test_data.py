@@ -1,21 +1,32 @@
 """Reading annotation files into loaders."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from fastai.vision.all import RandomResizedCrop, Resize, aug_transforms, load_learner
+from matplotlib.transforms import Affine2D
 from oracles import pycocotools_stats
-from PIL import Image, ImageOps
-from scenes import SCENES, VOCAB, Reader, assert_finds, coco_document, paint, read_rectangles, write_coco, write_scenes
+from PIL import Image
+from scenes import (
+    SCENES,
+    VOCAB,
+    Reader,
+    assert_finds,
+    coco_document,
+    coco_loaders,
+    paint,
+    read_rectangles,
+    results_of,
+    write_coco,
+    write_scenes,
+    write_voc,
+)
 
 from fastai_ensemble import DetectionDataLoaders, MeanAP, ResizeShorter, detection_learner, mean_ap
 from fastai_ensemble.learner.batches import batch_targets, label_table
-
-
-def results_of(dls):
-    return detection_learner(dls, Reader()).get_preds()
 
 
 def read(folder, document=None):
@@ -83,7 +94,7 @@ def test_a_second_annotation_file_is_matched_by_name(tmp_path):
 def test_new_images_keep_the_annotation_files_ids_also_after_export(tmp_path):
     learn, file = detection_learner(read(tmp_path), Reader(accepts=max)), tmp_path / "scene2.png"
     learn.export(tmp_path / "export.pkl")
-    for own, image_id in ((learn, 102), (load_learner(tmp_path / "export.pkl"), 0)):
+    for own, image_id in ((learn, 102), (load_learner(tmp_path / "export.pkl"), "scene2")):
         own.tta_wbf(items=[file])[0].save(tmp_path / "found.json")
         (record,) = json.loads((tmp_path / "found.json").read_text())
         assert (record["image_id"], record["category_id"]) == (image_id, 20)
@@ -120,30 +131,6 @@ def test_images_of_any_mode(tmp_path, mode, suffix):
     assert np.abs(batch[0].permute(1, 2, 0).numpy() * 255 - np.asarray(expected)).max() < 8
 
 
-def stored_sideways(image, orientation):
-    """The pixels that a camera would store for `image`, and their EXIF."""
-    exif = Image.Exif()
-    exif[0x0112] = {6: 8, 8: 6}.get(orientation, orientation)
-    image.info["exif"] = exif.tobytes()
-    stored = ImageOps.exif_transpose(image)
-    exif[0x0112] = orientation
-    return stored, exif
-
-
-@pytest.mark.parametrize("orientation", range(2, 9))
-@pytest.mark.parametrize("labelled_as_stored", [False, True])
-def test_exif_rotation_gives_the_upright_frame(tmp_path, orientation, labelled_as_stored):
-    stored, exif = stored_sideways(paint(*SCENES[2]), orientation)
-    scene = SCENES[2]
-    if labelled_as_stored and orientation > 4:
-        box = read_rectangles(torch.tensor(np.array(stored)).permute(2, 0, 1))["boxes"][0].int().tolist()
-        scene = tuple(stored.size), {"green": box}
-    files = write_coco(tmp_path, [scene])
-    stored.save(tmp_path / "scene0.png", exif=exif)
-    for found in results_of(DetectionDataLoaders.from_coco(*files, valid_pct=1)):
-        assert_finds(found, SCENES[2:3], tolerance=0)
-
-
 @pytest.mark.parametrize(
     ("section", "change", "error", "message"),
     [
@@ -166,18 +153,6 @@ def test_a_faulty_coco_file_names_the_record(tmp_path, section, change, error, m
         read(tmp_path, document)
 
 
-def write_voc(folder, scenes, edit=lambda text: text, encoding="utf-8"):
-    for file, (size, boxes) in zip(write_scenes(folder, scenes), scenes):
-        objects = "".join(
-            f"<object><name> {name}\n</name><part><name>hand</name><bndbox><xmin>1</xmin></bndbox></part>\n<bndbox>"
-            f"<ymax>{y2}.0</ymax><xmin>{x1}</xmin><ymin>{y1}</ymin><xmax>{x2}</xmax></bndbox></object>\n"
-            for name, (x1, y1, x2, y2) in boxes.items()
-        )
-        header = f"<filename>renämed.jpg</filename><size><width>{size[0]}</width><height>{size[1]}</height></size>"
-        file.with_suffix(".xml").write_bytes(edit(f"<annotation>\n{header}{objects}</annotation>").encode(encoding))
-    return folder, folder
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_voc_files_as_people_save_them(tmp_path, encoding):
     scenes = [*SCENES, ((30, 40), {})]
@@ -197,3 +172,68 @@ def test_voc_files_as_people_save_them(tmp_path, encoding):
 def test_a_faulty_voc_file_is_named(tmp_path, old, new, message):
     with pytest.raises(ValueError, match=rf"scene0\.xml: .*{message}"):
         DetectionDataLoaders.from_voc(*write_voc(tmp_path, SCENES, lambda text: text.replace(old, new)))
+
+
+def test_vias_export_repeats_its_categories(tmp_path):
+    document = coco_document()
+    document["categories"] *= 3
+    assert_finds(results_of(read(tmp_path, document))[1], tolerance=0)
+    document["categories"].append({"id": 10, "name": "dog"})
+    with pytest.raises(ValueError, match="the id 10 stands twice"):
+        read(tmp_path, document)
+
+
+@pytest.mark.parametrize("folder", ["/data/upload/4/", "images\\1/", "C:\\Users\\me\\", "../", "./"])
+def test_stale_folders_in_file_names(tmp_path, folder):
+    document = coco_document()
+    for image in document["images"]:
+        image["file_name"] = folder + image["file_name"].replace(".png", ".PNG")
+    file, _ = write_coco(tmp_path, document=document)
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "scene1.png").rename(tmp_path / "inner/scene1.png")
+    for found in results_of(DetectionDataLoaders.from_coco(file, tmp_path, valid_pct=1)):
+        assert_finds(found, tolerance=0)
+    paint((110, 190), {}).save(tmp_path / "scene1.png")
+    with pytest.raises(ValueError, match=r"may be inner.scene1\.png or scene1\.png"):
+        DetectionDataLoaders.from_coco(file, tmp_path)
+
+
+def test_stale_folders_tell_files_of_one_name_apart(tmp_path):
+    document = coco_document()
+    for image, file, camera in zip(document["images"], write_scenes(tmp_path), "abcd"):
+        (tmp_path / camera).mkdir()
+        file.rename(tmp_path / camera / "0.png")
+        image["file_name"] = f"/upload/{camera}/0.png"
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    assert mean_ap(*results_of(DetectionDataLoaders.from_coco(tmp_path / "a.json", tmp_path, valid_pct=1))).map == 1
+
+
+@pytest.mark.parametrize("degrees", [0, 30.5, 90, 200, -45])
+def test_cvats_turned_boxes(tmp_path, degrees):
+    x1, y1, x2, y2 = box = (80, 50, 140, 70)
+    turned = Affine2D().rotate_deg_around(110, 60, degrees).transform([(x1, y1), (x2, y1), (x2, y2), (x1, y2)])
+    scenes, document = [((200, 120), {"blue": box})], coco_document([((200, 120), {"blue": box})])
+    document["annotations"][0]["attributes"] = {"occluded": False, "rotation": degrees}
+    attribute = f"<attributes><attribute><name>rotation</name><value>{degrees}</value></attribute></attributes>"
+    folders = write_voc(tmp_path, scenes, lambda text: text.replace("</object>", attribute + "</object>"))
+    for dls in (coco_loaders(tmp_path, scenes, document), DetectionDataLoaders.from_voc(*folders, valid_pct=1)):
+        assert results_of(dls)[1][0].boxes[0].tolist() == pytest.approx([*turned.min(0), *turned.max(0)])
+
+
+def test_voc_files_in_subfolders(tmp_path):
+    write_voc(tmp_path)
+    for index, folder in enumerate(["a", "b", "b/c", "d"]):
+        for kind, suffix in (("xml", "xml"), ("images", "png")):
+            (tmp_path / kind / folder).mkdir(parents=True)
+            (tmp_path / f"scene{index}.{suffix}").rename(tmp_path / kind / folder / f"0.{suffix}")
+    shutil.copytree(tmp_path / "xml/a", tmp_path / "xml/.ipynb_checkpoints")
+    for found in results_of(DetectionDataLoaders.from_voc(tmp_path / "xml", tmp_path / "images", valid_pct=1)):
+        assert_finds(found, tolerance=0)
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("GB2312", "红色"), ("Shift_JIS", "赤"), ("ISO-8859-1", "röd")])
+def test_voc_files_in_their_declared_encoding(tmp_path, encoding, name):
+    def edit(text):
+        return f'<?xml version="1.0" encoding="{encoding}"?>' + text.replace("red", name).replace("ä", "a")
+
+    assert name in DetectionDataLoaders.from_voc(*write_voc(tmp_path, SCENES, edit, encoding)).vocab

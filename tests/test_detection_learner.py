@@ -1,6 +1,7 @@
 """Training, validating and predicting with real detectors."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -27,6 +28,7 @@ from fastai_ensemble import (
     Detections,
     DetectionSet,
     MeanAP,
+    ResizeShorter,
     Views,
     WBFCallback,
     detection_learner,
@@ -67,7 +69,7 @@ def test_every_family_trains_validates_and_predicts(tmp_path, family):
 
     learn.freeze()
     frozen = {name for name, one in learn.model.named_parameters() if not one.requires_grad}
-    assert frozen and all("backbone" in name or name.startswith("vit") for name in frozen)
+    assert frozen and all(re.search("backbone|conv_encoder|^vit|decoder.(up|reg_scale)$", name) for name in frozen)
 
 
 def taught_by_itself(folder, model, **kwargs):
@@ -114,7 +116,7 @@ def test_validation_gives_a_steady_loss_and_teaches_batch_norm_nothing(tmp_path)
 def test_input_is_normalised_exactly_once(tmp_path, build, loader_stats):
     scene, batch_tfms = ((128, 96), {"red": (8, 8, 40, 40)}), loader_stats and Normalize.from_stats(*loader_stats)
     model = build()
-    learn = detection_learner(coco_dls(tmp_path, [scene], item_tfms=None, batch_tfms=batch_tfms), model)
+    learn = detection_learner(coco_dls(tmp_path, [scene], item_tfms=ResizeShorter(96), batch_tfms=batch_tfms), model)
     seen = inputs_of(model.backbone if build is retinanet else model)
     learn.fit(1)
     learn.get_preds()
@@ -131,11 +133,11 @@ def test_the_model_gets_its_targets_in_its_own_form(tmp_path, build):
         def before_batch(self):
             calls.append(next(part for part in self.xb if isinstance(part, list)))
 
-    scenes, calls = [((200, 100), {"red": (20, 10, 60, 50)}), ((100, 50), {})], []
+    scenes, calls = [((192, 96), {"red": (24, 12, 60, 48)}), ((100, 50), {})], []
     model = build(["cat", "Red", "green", "blue"]) if build is detr else build()
     detection_learner(coco_dls(tmp_path, scenes, item_tfms=None), model, cbs=Spy()).validate()
     ((filled, empty),) = calls
-    expected = ([0.2, 0.3, 0.2, 0.4], [1]) if build is detr else ([20, 10, 60, 50], [3])
+    expected = ([0.21875, 0.3125, 0.1875, 0.375], [1]) if build is detr else ([24, 12, 60, 48], [3])
     assert filled["boxes"][0].tolist() == pytest.approx(expected[0], abs=1e-4)
     assert filled.get("class_labels", filled.get("labels")).tolist() == expected[1] and empty["boxes"].shape == (0, 4)
 
@@ -184,7 +186,7 @@ def test_autocast_does_not_round_the_boxes(family):
     detector, images = adapt(FAMILIES[family]().eval(), VOCAB), torch.rand(1, 3, 96, 96)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         output = detector.forward(images)
-    boxes = output[0]["boxes"] if isinstance(output, list) else output["pred_boxes"]
+    boxes = output.output[0]["boxes"] if isinstance(output, tuple) else output["pred_boxes"]
     assert boxes.dtype == torch.float32 and not any(module._forward_hooks for module in detector.box_heads())
 
 
@@ -224,9 +226,10 @@ def test_heads_are_matched_to_the_vocab_or_refused(tmp_path):
             detection_learner(dls, model)
     for model in (detr(3), detr(4), retinanet(3)):
         assert detection_learner(dls, model).get_preds()[0].vocab == VOCAB
-    learn = detection_learner(dls, retinanet(5), classes=["__background__", "cat", "green", "N/A", "dog"])
+    with pytest.warns(match="'blue', 'red'"):
+        learn = detection_learner(dls, retinanet(5), classes=["__background__", "cat", "green", "N/A", "dog"])
     assert set(learn.get_preds()[0].columns.labels) == {2}
-    with pytest.raises(ValueError, match=r"no output for the classes \['blue', 'red'\]"):
+    with pytest.raises(ValueError, match="no output for the classes 'blue', 'red'"):
         learn.fit(1)
 
 

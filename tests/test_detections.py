@@ -131,13 +131,13 @@ def test_scoring_edges(coco):
     for arguments, message in [
         ((targs, preds), "come first"),
         ((preds, nothing), "no true box"),
-        ((preds[::-1], targs), "image 0"),
+        ((preds[1:], targs[:-1]), "image 0"),
     ]:
         with pytest.raises(ValueError, match=message):
             mean_ap(*arguments)
     boxes = np.arange(300)[:, None] * 50 + np.array(BOX)
     many = DetectionSet([Detections(boxes, np.ones(300), np.ones(300))])
-    assert mean_ap(many, many).map < 0.35 and mean_ap(many, many, max_dets=300).map == 1
+    assert mean_ap(many, many, max_dets=100).map < 0.35 and mean_ap(many, many).map == 1
 
 
 def test_a_saved_set_comes_back_whole(coco, tmp_path):

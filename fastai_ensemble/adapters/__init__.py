@@ -1,21 +1,21 @@
 """One way to call every kind of model. This package knows models, and nothing of fastai."""
 
-from collections.abc import Sequence
-
 from torch import nn
 
 from .base import Decode, Detector
-from .spec import Adapter, InputSpec, InvalidOutput, Stats
+from .classes import Classes
+from .effdet import EffdetDetector
+from .spec import Adapter, InputSpec, InvalidOutput, Preprocessing, Stats
 from .torchvision import TorchvisionDetector
 from .transformers import TransformersDetector
 
-__all__ = ["Adapter", "Decode", "Detector", "InputSpec", "InvalidOutput", "Stats", "adapt"]
+__all__ = ["Adapter", "Classes", "Decode", "Detector", "InputSpec", "InvalidOutput", "Preprocessing", "Stats", "adapt"]
 
-FAMILIES: list[type[Detector]] = [TorchvisionDetector, TransformersDetector]
+FAMILIES: list[type[Detector]] = [TorchvisionDetector, TransformersDetector, EffdetDetector]
 
 
 def adapt(
-    model: nn.Module, vocab: list[str] | None, decode: Decode | None = None, classes: Sequence[str] | None = None
+    model: nn.Module, vocab: list[str] | None, decode: Decode | None = None, classes: Classes | None = None
 ) -> Detector:
     """The adapter for `model`, or for the known detector that it wraps."""
     for module in model.modules():

@@ -1,7 +1,7 @@
 """The adapter for any detector whose output is boxes in the batch's pixels, and the base of the others."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..detections import Detections, checks
+from ..detections import BACKGROUND, Detections, checks
 from ..detections.columns import BoxColumns, offsets_of
 from ..detections.vocab import first_class
-from .classes import labels_by_name
+from .classes import Classes, as_names, explain_unmatched, labels_by_name
 from .outputs import BatchBoxes, describe, read_plain
-from .spec import InputSpec, InvalidOutput
+from .spec import InputSpec, InvalidOutput, Preprocessing
 
 Decode = Callable[..., Sequence[Detections]]
 """`decode(output, images)` gives one `Detections` per image, in the batch's pixels."""
@@ -43,10 +43,18 @@ def _to_float(output: object) -> object:
     return output.float() if isinstance(output, Tensor) else output
 
 
+def _refuse_label_0(columns: BoxColumns, what: str) -> None:
+    if columns.predicted_scores(what)[columns.labels == 0].any():
+        raise ValueError(
+            f"{what} has a scored box of label 0, which is the background in the vocab. Name the model's classes with "
+            "`detection_learner(..., classes=)`: `dls.vocab[1:]` if they count from 0, or `dls.vocab` if 0 is no class"
+        )
+
+
 class Detector:
     """Runs `model`, and reads its output as detections whose labels index `vocab`.
 
-    `core` is the known detector inside `model`, or `model` itself. `classes` names the model's outputs.
+    `core` is the known detector inside `model`, or `model` itself. `classes` names or renames its outputs.
     """
 
     def __init__(
@@ -55,7 +63,7 @@ class Detector:
         core: nn.Module,
         vocab: list[str] | None,
         decode: Decode | None = None,
-        classes: Sequence[str] | None = None,
+        classes: Classes | None = None,
     ) -> None:
         if decode is not None and not callable(decode):
             raise TypeError(f"`decode` is {decode!r}; pass a function from `(output, images)` to `Detections`")
@@ -64,8 +72,12 @@ class Detector:
         """Whether the user's own module, and not just torch.compile's, stands around the known detector."""
         self.label_of_class: np.ndarray | None = None
         """The label of each class of the model, or -1. `None` where its classes are labels already."""
-        if vocab is not None and classes is not None:
-            self.label_of_class = labels_by_name(classes, vocab)
+        self.names = None if classes is None else as_names(classes, self.own_names())
+        """The names by which the model's classes were matched, if they were."""
+        if self.names is None and decode is None and not self.is_wrapped:
+            self.names = self.own_names()
+        if vocab is not None and self.names is not None:
+            self.label_of_class = self.match_classes(self.names, vocab)
         elif vocab is not None and decode is None and not self.is_wrapped:  # A wrapper numbers classes its own way.
             self.label_of_class = self.match_head(vocab)
 
@@ -79,13 +91,51 @@ class Detector:
         """The size, stride and normalisation that the model takes, as far as its family tells."""
         return InputSpec()
 
+    def preprocessing(self, processor: object | None = None) -> Preprocessing:
+        """What the model's own code does to an image before calling it. This may read its checkpoint's files."""
+        return Preprocessing()
+
     def box_heads(self) -> list[nn.Module]:
         """The last learned layers before the model works out its boxes."""
         return []
 
-    def match_head(self, vocab: list[str]) -> np.ndarray | None:
-        """`label_of_class`, from what the model says of itself."""
+    def own_names(self) -> list[str] | None:
+        """What the model calls its classes, as YOLO's do in `names`."""
+        names = getattr(self.model, "names", None)
+        return as_names(names) if isinstance(names, Mapping | list | tuple) and names else None
+
+    def n_classes(self) -> int | None:
+        """The number of classes that its head tells apart, with any background among them."""
         return None
+
+    def max_boxes(self) -> tuple[int, str] | None:
+        """The most boxes that it gives for an image, and the setting that says so."""
+        return None
+
+    def match_classes(self, classes: Sequence[str], vocab: list[str]) -> np.ndarray:
+        """`label_of_class`, from the name of each class."""
+        n_classes = None if self.is_wrapped or self.custom_decode else self.n_classes()
+        if n_classes not in (None, len(classes)):
+            raise ValueError(
+                f"`classes` has {len(classes)} names, but the model's head has {n_classes} classes, so they would be "
+                "shifted; name every one, with any background and gaps, as `weights.meta['categories']` does"
+            )
+        return labels_by_name(classes, vocab)
+
+    def match_head(self, vocab: list[str]) -> np.ndarray | None:
+        """`label_of_class`, for a model whose classes have no names."""
+        return None
+
+    def describe_unmatched(self) -> str | None:
+        """What to tell the user, if the vocab has classes that the model lacks."""
+        known = self.known_labels(self.label_of_class)
+        if known is None or self.vocab is None or self.label_of_class is None:
+            return None
+        missing = [name for label, name in enumerate(self.vocab) if label not in known and name != BACKGROUND]
+        unused = dict.fromkeys(name for name, label in zip(self.names or (), self.label_of_class) if label < 0)
+        return explain_unmatched(
+            missing, [name for name in unused if name not in ("N/A", "__background__", BACKGROUND)]
+        )
 
     def known_labels(self, label_of_class: np.ndarray | None) -> list[int] | None:
         """The labels that a model with these classes can predict, if it lacks some of the vocab's."""
@@ -107,22 +157,36 @@ class Detector:
         """What `output` holds, or `None` if it is not understood."""
         return read_plain(output)
 
+    def may_give_background(self) -> bool:
+        """Whether label 0 is known to be the background, where the model's classes are taken for labels."""
+        return False
+
+    def find(self, output: object, images: Tensor) -> BatchBoxes:
+        """The boxes in `output`, by the user's `decode` or else by `read`."""
+        if self.custom_decode is None:
+            found = self.read(output, images)
+        else:
+            found = read_plain(output := self.custom_decode(output, images))
+        if found is None:
+            raise ValueError(f"{self._what} is not understood: it is {describe(output)}. {_HOW_TO_DECODE}")
+        if len(found.counts) != len(images):
+            raise ValueError(f"{self._what} has {len(found.counts)} entries for {len(images)} images. {_HOW_TO_DECODE}")
+        return found
+
+    @property
+    def _what(self) -> str:
+        return "the model's output" if self.custom_decode is None else "the result of `decode`"
+
     def split(self, output: object, images: Tensor) -> list[ImageBoxes | InvalidOutput]:
         """Each image's boxes, less the background and the classes that are not in the vocab."""
-        if self.custom_decode is None:
-            what, found = "the model's output", self.read(output, images)
-        else:
-            what, output = "the result of `decode`", self.custom_decode(output, images)
-            found = read_plain(output)
-        if found is None:
-            raise ValueError(f"{what} is not understood: it is {describe(output)}. {_HOW_TO_DECODE}")
-        if len(found.counts) != len(images):
-            raise ValueError(f"{what} has {len(found.counts)} entries for {len(images)} images. {_HOW_TO_DECODE}")
+        found = self.find(output, images)
         label_of_class = self.label_of_class if found.label_of_class is None else found.label_of_class
         try:
             columns, is_finite = self._checked(found, label_of_class)
         except ValueError as error:
-            raise ValueError(f"{what} is not valid: {error}. {_HOW_TO_DECODE}") from None
+            raise ValueError(f"{self._what} is not valid: {error}. {_HOW_TO_DECODE}") from None
+        if label_of_class is None and first_class(self.vocab) and not self.may_give_background():
+            _refuse_label_0(columns, self._what)
         kept, known = columns.labels >= first_class(self.vocab), self.known_labels(label_of_class)
         starts, columns = offsets_of(found.counts), columns.take(kept)
         spans, n_spoiled = pairwise(offsets_of(kept)[starts].tolist()), np.diff(offsets_of(~is_finite)[starts])
@@ -171,6 +235,14 @@ class Detector:
     def validation_loss_mode(self) -> Iterator[None]:
         """Within this, the model in eval mode returns a loss for `loss_inputs`."""
         yield
+
+    def sized_input_mode(self, images: Tensor) -> AbstractContextManager[None]:
+        """Within this, the model resizes no further a batch whose images have their size already."""
+        return nullcontext()
+
+    def constants(self) -> list[nn.Parameter]:
+        """The parameters that its own code never trains."""
+        return []
 
     def backbone(self) -> nn.Module | None:
         """The pretrained part, which `freeze` keeps still."""

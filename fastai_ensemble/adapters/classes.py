@@ -1,15 +1,51 @@
 """Matching a model's classes to the labels of a vocab."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ..detections import BACKGROUND
-from ..detections.vocab import first_class, match_names
+from ..detections.vocab import first_class, match_names, preview
+
+Classes = Sequence[str] | Mapping[int, str] | Mapping[str, str]
+"""The name of each of a model's outputs, as a list or by index; or new names for some of its own."""
 
 
-def _preview(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:6])) + ", ..." * (len(names) > 6)
+def as_names(classes: Classes, own_names: list[str] | None = None) -> list[str]:
+    """The name of each output. `own_names` are the model's, if it has any."""
+    if isinstance(classes, str) or not isinstance(classes, Iterable):
+        raise TypeError(f"`classes` is {classes!r}; pass a list of names, or a dict from the model's to the vocab's")
+    if not isinstance(classes, Mapping):
+        return [str(name) for name in classes]
+    new_name = {str(key): str(name) for key, name in classes.items()}
+    unknown = [key for key, position in zip(new_name, match_names([*new_name], own_names or [])) if position < 0]
+    if unknown and all(key.isdecimal() for key in new_name):
+        return [new_name.get(str(index), "N/A") for index in range(max(map(int, new_name)) + 1)]
+    if unknown or own_names is None:
+        known = preview(own_names or []) or "unnamed"
+        raise ValueError(
+            f"`classes` renames {preview(unknown)}, but the model's classes are {known}. "
+            "Map the model's names to the vocab's, or pass a list with a name for each of its outputs"
+        )
+    renamed = dict(zip(match_names([*new_name], own_names), new_name.values()))
+    return [renamed.get(index, name) for index, name in enumerate(own_names)]
+
+
+def explain_unmatched(missing: Sequence[str], spare: Sequence[str]) -> str:
+    """Tell of the data's classes that a model lacks. `spare` are the model's that the data lacks."""
+    text = f"the model has no output for the classes {preview(missing, 30)}, so it will find none of them"
+    if not spare:
+        return text
+    _, own, wanted = max(
+        (difflib.SequenceMatcher(None, own, wanted).find_longest_match().size / len(own or " "), own, wanted)
+        for own in spare[:1000]
+        for wanted in missing[:30]
+    )
+    return (
+        f"{text}. Its own {preview([own, *(name for name in spare if name != own)])} match nothing in the vocab. Where "
+        f"two are one class, pass `detection_learner` a map such as `classes={{{own!r}: {wanted!r}}}`"
+    )
 
 
 def labels_by_name(classes: Sequence[str], vocab: list[str]) -> np.ndarray:
@@ -18,9 +54,10 @@ def labels_by_name(classes: Sequence[str], vocab: list[str]) -> np.ndarray:
     labels[labels < first_class(vocab)] = -1
     if (labels < 0).all():
         raise ValueError(
-            f"none of the model's classes ({_preview(classes)}) is in the vocab ({_preview(vocab)}). To train on "
+            f"none of the model's classes ({preview(classes)}) is in the vocab ({preview(vocab)}). To train on "
             "new classes, give the model a new head, as in `from_pretrained(name, id2label=..., "
-            "ignore_mismatched_sizes=True)`; to rename its classes, pass `classes=` to `detection_learner`"
+            "ignore_mismatched_sizes=True)`; to rename its classes, pass `detection_learner` a map from "
+            "them to the vocab's as `classes=`"
         )
     return labels
 

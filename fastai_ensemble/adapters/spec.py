@@ -2,16 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
 from ..geometry import Size
+from .sizing import Sizing
 
 Output = TypeVar("Output", covariant=True)
 Stats = tuple[Sequence[float], Sequence[float]]
 """The mean and standard deviation of each channel."""
 UNNORMALISED: Stats = ((0.0,), (1.0,))
+IMAGENET: Stats = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+class Preprocessing(NamedTuple):
+    """What a model's own processor or config does to an image, where that is known. Exported learners hold this."""
+
+    stats: Stats | None = None
+    sizing: Sizing | None = None
 
 
 @dataclass(frozen=True)
@@ -25,17 +34,22 @@ class InputSpec:
     min_side: int = 32
     """Smaller inputs are padded to this."""
     fixed_size: Size | None = None
-    """The only size that the model sees, to which it squishes any other."""
+    """The only size that the model sees."""
     takes_loader_size_only: bool = False
-    resize: tuple[int, int] | None = None
-    """The shorter side that the model resizes to, and its limit on the longer one."""
+    is_square: bool = False
+    """Whether both sides must be equal."""
+    pads_with_mean: bool = False
+    """Whether padding is 0 after normalising, and not black."""
+    sizing: Sizing | None = None
+    """How its images are resized."""
+    is_binding: bool = False
+    """Whether `sizing` holds even after a size that the user chose."""
+    resizes_inside: bool = False
+    """Whether the model applies `sizing` itself."""
 
     def zoom(self, size: Size) -> tuple[float, float]:
-        """How much the model itself would magnify an image of `size`, along x and y."""
-        if self.fixed_size is not None:
-            return self.fixed_size[0] / size[0], self.fixed_size[1] / size[1]
-        zoom = 1 if self.resize is None else min(self.resize[0] / min(size), self.resize[1] / max(size))
-        return zoom, zoom
+        """How much an image of `size` from the loader is magnified for the model, along x and y."""
+        return self.sizing.zoom(size) if self.sizing and self.is_binding else (1, 1)
 
     def only_size(self, loader_size: Size) -> Size | None:
         """The one size that the model may be given, if it takes no other."""
@@ -43,7 +57,9 @@ class InputSpec:
 
     def padded(self, size: Size) -> Size:
         """The least size that the model takes and that holds `size`."""
-        stride, (width, height) = self.stride or 1, (max(side, self.min_side) for side in size)
+        least = (self.sizing and self.sizing.canvas) or (0, 0)
+        stride, (width, height) = self.stride or 1, (max(*sides, self.min_side) for sides in zip(size, least))
+        width, height = (max(width, height),) * 2 if self.is_square else (width, height)
         return width + -width % stride, height + -height % stride
 
 

@@ -1,9 +1,10 @@
 """The adapter for torchvision's Faster R-CNN, RetinaNet, FCOS and SSD, and all that leans on their internals."""
 
 import inspect
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +16,24 @@ from torchvision.models.detection.ssd import SSD
 from ..modes import modes_restored
 from .base import Detector, ImageBoxes, Target
 from .classes import labels_by_position
+from .outputs import BatchBoxes
+from .sizing import Sizing
 from .spec import UNNORMALISED, InputSpec, InvalidOutput
 
 
-class _Records(list):
-    """A model's records, with a flag for each image whose heads gave only finite values."""
+class _Watched(NamedTuple):
+    """A model's output, and what was seen on the way to it."""
 
-    is_finite: Tensor
+    output: object
+    is_finite: Tensor | None
+    """Whether each image's heads gave only finite values."""
+    own_boxes: list[Tensor]
+    """The `_signatures` of what the detector handed to a wrapper."""
+
+
+def _signatures(scores: Tensor | np.ndarray, labels: Tensor | np.ndarray) -> Tensor:
+    """A number for each box, which stays the same as long as its score and its label do."""
+    return torch.as_tensor(scores).cpu().double() + 2 * torch.as_tensor(labels).cpu()
 
 
 def _finite_images(output: object, n_images: int) -> list[Tensor]:
@@ -45,49 +57,80 @@ class TorchvisionDetector(Detector):
     @property
     def input(self) -> InputSpec:
         transform, stride = self.core.transform, None if self.is_wrapped else 1
-        resize = transform.min_size[-1], transform.max_size
-        return InputSpec(UNNORMALISED, stride, min_side=1, fixed_size=transform.fixed_size, resize=resize)
+        fixed, limits = transform.fixed_size, (transform.min_size[-1], transform.max_size)
+        sizing = Sizing("squish", fixed, antialias=False) if fixed else Sizing("shorter", limits, antialias=False)
+        return InputSpec(UNNORMALISED, stride, 1, fixed, sizing=sizing, is_binding=True, resizes_inside=True)
 
     def box_heads(self) -> list[nn.Module]:
         core = self.core
         return [core.rpn.head, core.roi_heads.box_predictor] if isinstance(core, GeneralizedRCNN) else [core.head]
 
-    def match_head(self, vocab: list[str]) -> np.ndarray | None:
+    def n_classes(self) -> int:
         core = self.core
         if isinstance(core, GeneralizedRCNN):
-            n_outputs = core.roi_heads.box_predictor.cls_score.out_features
-        else:
-            head = core.head.classification_head
-            n_outputs = head.num_columns if isinstance(core, SSD) else head.num_classes
-        return labels_by_position(n_outputs, vocab, needs_background=isinstance(core, GeneralizedRCNN | SSD))
+            return core.roi_heads.box_predictor.cls_score.out_features
+        head = core.head.classification_head
+        return head.num_columns if isinstance(core, SSD) else head.num_classes
 
-    def forward(self, images: Tensor) -> object:
-        # Left alone, the model would resize every scale back to its own.
+    def max_boxes(self) -> tuple[int, str] | None:
+        if isinstance(self.core, GeneralizedRCNN):
+            return self.core.roi_heads.detections_per_img, "roi_heads.detections_per_img"
+        return self.core.detections_per_img, "detections_per_img"
+
+    def match_head(self, vocab: list[str]) -> np.ndarray | None:
+        return labels_by_position(self.n_classes(), vocab, isinstance(self.core, GeneralizedRCNN | SSD))
+
+    def may_give_background(self) -> bool:
+        return self.n_classes() == len(self.vocab or ())  # RetinaNet and FCOS score their background as any class.
+
+    @contextmanager
+    def _limits(self, min_size: tuple[float, ...], max_size: float) -> Iterator[None]:
         transform = self.core.transform
         limits = transform.min_size, transform.max_size
-        transform.min_size, transform.max_size = (min(images.shape[-2:]),), max(images.shape[-2:])
-        # Their thresholds drop NaN, so a diverged model would seem to find nothing.
-        flags: list[Tensor] = []
+        transform.min_size, transform.max_size = min_size, max_size
         try:
-            with ExitStack() as hooks:
-                for head in self.box_heads():
-                    hooks.enter_context(
-                        head.register_forward_hook(lambda *call: flags.extend(_finite_images(call[2], len(images))))
-                    )
-                output = super().forward(images)
+            yield
         finally:
             transform.min_size, transform.max_size = limits
-        if type(output) is not list or not flags:
-            return output
-        records = _Records(output)
-        records.is_finite = torch.stack(flags).all(0)
-        return records
+
+    def sized_input_mode(self, images: Tensor) -> AbstractContextManager[None]:
+        # Training draws one of several sizes, which keep their ratios to the one of prediction.
+        sizes = self.core.transform.min_size
+        return self._limits(tuple(min(images.shape[-2:]) * size / sizes[-1] for size in sizes), math.inf)
+
+    def forward(self, images: Tensor) -> object:
+        flags: list[Tensor] = []
+        own_boxes: list[Tensor] = []
+
+        def note_flags(_: nn.Module, __: object, output: object) -> None:
+            flags.extend(_finite_images(output, len(images)))
+
+        def note_boxes(_: nn.Module, __: object, records: list[dict[str, Tensor]]) -> None:
+            own_boxes.extend(_signatures(record["scores"], record["labels"]) for record in records)
+
+        # Left alone, the model would resize every scale back to its own.
+        with self._limits((min(images.shape[-2:]),), max(images.shape[-2:])), ExitStack() as hooks:
+            for head in self.box_heads():  # Their thresholds drop NaN, so a diverged model would seem to find nothing.
+                hooks.enter_context(head.register_forward_hook(note_flags))
+            if self.is_wrapped and self.label_of_class is None and not self.may_give_background():
+                hooks.enter_context(self.core.register_forward_hook(note_boxes))
+            output = super().forward(images)
+        return _Watched(output, torch.stack(flags).all(0) if flags else None, own_boxes)
+
+    def find(self, output: object, images: Tensor) -> BatchBoxes:
+        output, _, own_boxes = output if isinstance(output, _Watched) else (output, None, [])
+        found = super().find(output, images)
+        if not own_boxes or not sum(found.counts) or self.vocab is None or self.custom_decode is not None:
+            return found
+        # A wrapper that hands the labels on unchanged speaks in the detector's classes.
+        is_handed_on = torch.isin(_signatures(found.scores, found.classes), torch.cat(own_boxes)).all()
+        return found._replace(label_of_class=self.match_head(self.vocab)) if is_handed_on else found
 
     def split(self, output: object, images: Tensor) -> list[ImageBoxes | InvalidOutput]:
-        flags = output.is_finite.tolist() if isinstance(output, _Records) else [True] * len(images)
-        return [
-            found if is_finite else InvalidOutput() for found, is_finite in zip(super().split(output, images), flags)
-        ]
+        found = super().split(output, images)
+        if not isinstance(output, _Watched) or output.is_finite is None:
+            return found
+        return [one if is_finite else InvalidOutput() for one, is_finite in zip(found, output.is_finite.tolist())]
 
     @property
     def has_loss(self) -> bool:

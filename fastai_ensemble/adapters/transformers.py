@@ -2,7 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,27 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from .base import Detector, Target
-from .classes import labels_by_name, labels_by_position
+from .base import Decode, Detector, Target
+from .classes import Classes, labels_by_name, labels_by_position
 from .outputs import BatchBoxes
-from .spec import UNNORMALISED, InputSpec, Stats
+from .processors import checkpoint_processor, read_processor
+from .sizing import Sizing
+from .spec import IMAGENET, UNNORMALISED, InputSpec, Preprocessing, Stats
 
-_IMAGENET: Stats = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-_REAL_TIME = {"rt_detr", "rt_detr_v2", "d_fine"}
 _ANY_SIZE = {"detr", "conditional_detr", "dab-detr", "deformable_detr", "table-transformer", "yolos"}
+_REAL_TIME = {"rt_detr", "rt_detr_v2", "d_fine", "deimv2"}
+_LAYOUT = {"pp_doclayout_v2", "pp_doclayout_v3"}
+_WINDOWED = {"lw_detr", "rf_detr"}
+_UNSERVED = {
+    "pp_ocr": "gives a map of where text is, and no boxes",
+    "pp_doclayout_v4": "gives quadrilaterals, and no upright boxes",
+    **dict.fromkeys(("grounding-dino", "mm-grounding-dino", "omdet", "owl"), "needs a text prompt with each image"),
+}
+
+
+def _min_side(n_queries: int, strides: Sequence[float]) -> int:
+    """A model that picks its queries among the cells of its feature maps needs as many cells."""
+    return math.ceil(math.sqrt(n_queries / sum(stride**-2 for stride in strides)))
 
 
 class TransformersDetector(Detector):
@@ -33,22 +47,70 @@ class TransformersDetector(Detector):
         kinds = [kind.__name__ for kind in type(module).__mro__]
         return "PreTrainedModel" not in kinds or any(kind.endswith("ForObjectDetection") for kind in kinds)
 
+    def __init__(
+        self,
+        model: nn.Module,
+        core: nn.Module,
+        vocab: list[str] | None,
+        decode: Decode | None = None,
+        classes: Classes | None = None,
+    ) -> None:
+        self.family: str = getattr(core.config, "model_type", "")
+        reason = next((reason for start, reason in _UNSERVED.items() if self.family.startswith(start)), None)
+        if reason and decode is None and core is getattr(model, "_orig_mod", model):
+            raise ValueError(
+                f"{type(core).__name__} cannot be served, for it {reason}. Wrap it in a module that takes images and "
+                "returns a list of {'boxes', 'scores', 'labels'}"
+            )
+        super().__init__(model, core, vocab, decode, classes)
+
     @property
     def input(self) -> InputSpec:
+        spec = self._own_input()
+        # A wrapper may have needs of its own, which only the probe finds, and only where they are powers of two.
+        return replace(spec, stride=None) if self.is_wrapped and (spec.stride or 1).bit_count() == 1 else spec
+
+    def _own_input(self) -> InputSpec:
         config = self.core.config
-        family = getattr(config, "model_type", None)
-        stats = UNNORMALISED if family in _REAL_TIME else _IMAGENET
-        if self.is_wrapped or family not in _REAL_TIME | _ANY_SIZE or getattr(config, "two_stage", False):
-            return InputSpec(stats)
-        if family in _ANY_SIZE:
-            return InputSpec(stats, stride=1)
-        # They pick their queries among the cells of their feature maps, so there must be as many.
-        min_side = math.ceil(math.sqrt(config.num_queries / sum(stride**-2 for stride in config.feat_strides)))
-        is_fixed = bool(config.anchor_image_size or config.eval_size)
-        return InputSpec(stats, max(config.feat_strides), min_side, takes_loader_size_only=is_fixed)
+        if self.family in _WINDOWED:
+            vit = config.backbone_config
+            strides = [vit.patch_size / factor for factor in getattr(config, "projector_scale_factors", [1])]
+            stride = vit.patch_size * getattr(vit, "num_windows_side", vit.num_windows)
+            # RF-DETR mixes up the width and the height of its windows.
+            return InputSpec(None, stride, _min_side(config.num_queries, strides), is_square=self.family == "rf_detr")
+        if self.family in _REAL_TIME | _LAYOUT:
+            spec = InputSpec(None, max(config.feat_strides), _min_side(config.num_queries, config.feat_strides))
+            if not (fixed := config.anchor_image_size or config.eval_size):
+                return spec
+            size = fixed[1], fixed[0]
+            return replace(spec, fixed_size=size, sizing=Sizing("squish", size), is_binding=True)
+        if getattr(config, "two_stage", False):
+            return InputSpec(stride=1, min_side=_min_side(config.two_stage_num_proposals, [8, 16, 32]))
+        return InputSpec(stride=1 if self.family in _ANY_SIZE else None)
+
+    def _usual_preprocessing(self) -> tuple[Stats, Sizing]:
+        """That of the family's processor, for a model that was not saved with one."""
+        if self.family in _REAL_TIME:
+            return UNNORMALISED, Sizing("squish", (640, 640))
+        if self.family in _LAYOUT:
+            return UNNORMALISED, Sizing("squish", (800, 800), "bicubic", antialias=False)
+        if self.family in _WINDOWED:  # The default of their processors is a size that they cannot take.
+            side = self.core.config.backbone_config.image_size
+            return IMAGENET, Sizing(
+                "squish", self._own_input().padded((side, side)), antialias=self.family != "rf_detr"
+            )
+        return IMAGENET, Sizing(
+            "shorter", (800, 1333), rounds_shorter=True, multiple=16 if self.family == "yolos" else 1
+        )
+
+    def preprocessing(self, processor: object | None = None) -> Preprocessing:
+        (stats, sizing), processor = self._usual_preprocessing(), processor or checkpoint_processor(self.core)
+        if processor is not None:
+            return read_processor(processor, sizing)
+        return Preprocessing(stats, sizing if self.family in _ANY_SIZE | _REAL_TIME | _LAYOUT | _WINDOWED else None)
 
     def box_heads(self) -> list[nn.Module]:
-        names = ("bbox_predictor", "bbox_embed", "enc_bbox_head")
+        names = ("bbox_predictor", "bbox_embed", "enc_bbox_head", "enc_out_bbox_embed", "pre_bbox_head")
         heads = [module for name, module in self.core.named_modules() if name.split(".")[-1] in names]
         return [one for head in heads for one in (head if isinstance(head, nn.ModuleList) else [head])]
 
@@ -56,11 +118,20 @@ class TransformersDetector(Detector):
         named = {int(index): name for index, name in self.core.config.id2label.items()}
         return [named.get(index, "N/A") for index in range(max(named) + 1)]
 
-    def match_head(self, vocab: list[str]) -> np.ndarray | None:
+    def own_names(self) -> list[str] | None:
         names = self._names()
-        if names == [f"LABEL_{index}" for index in range(len(names))]:
-            return labels_by_position(len(names), vocab, needs_background=False)
-        return labels_by_name(names, vocab)
+        return None if names == [f"LABEL_{index}" for index in range(len(names))] else names
+
+    def n_classes(self) -> int:
+        return len(self._names())
+
+    def max_boxes(self) -> tuple[int, str] | None:
+        name = next((name for name in ("num_queries", "num_detection_tokens") if hasattr(self.core.config, name)), None)
+        return None if name is None else (getattr(self.core.config, name), f"config.{name}")
+
+    def match_head(self, vocab: list[str]) -> np.ndarray | None:
+        names = self.own_names()
+        return labels_by_name(names, vocab) if names else labels_by_position(self.n_classes(), vocab, False)
 
     def read(self, output: object, images: Tensor) -> BatchBoxes | None:
         fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
@@ -88,7 +159,7 @@ class TransformersDetector(Detector):
 
     @property
     def has_loss(self) -> bool:
-        return not self.is_wrapped
+        return not self.is_wrapped and self.family not in _LAYOUT
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
         boxes = torch.cat([target["boxes"] for target in targets])
@@ -103,9 +174,15 @@ class TransformersDetector(Detector):
     def loss(self, output: Mapping[str, Tensor]) -> Tensor:
         return output["loss"]
 
+    def constants(self) -> list[nn.Parameter]:
+        # By name, since `from_pretrained` forgets that they need no gradient.
+        return [
+            one for name, one in self.core.named_parameters() if name.endswith((".decoder.up", ".decoder.reg_scale"))
+        ]
+
     def backbone(self) -> nn.Module | None:
-        modules = self.core.named_modules()
-        return next((module for name, module in modules if name.split(".")[-1] in ("backbone", "vit")), None)
+        endings = (".backbone", ".vit", ".conv_encoder.model")
+        return next((module for name, module in self.core.named_modules() if f".{name}".endswith(endings)), None)
 
 
 def _extent(images: Tensor) -> list[int]:

@@ -1,41 +1,60 @@
-"""From what an annotation file says to the truth, in the pixels of the upright images."""
+"""From what an annotation file says to a set of true boxes, and whether such a set can be right."""
 
-from collections.abc import Sequence
+import numpy as np
 
 from ..detections import BACKGROUND, Detections, DetectionSet
-from ..formats.annotations import AnnotatedImage, AnnotationFile
-from ..formats.images import read_orientation
+from ..formats.annotations import AnnotationFile
 from ..formats.json_files import naming
 
-
-def _truth_of(image: AnnotatedImage, label_of_class: Sequence[int]) -> Detections:
-    path, stated = image.file, image.stated_size
-    try:
-        size, from_stored = read_orientation(path)
-    except FileNotFoundError:
-        raise FileNotFoundError(f"the annotations name {path}, which does not exist; check `image_folder`") from None
-    except OSError as error:
-        raise OSError(f"cannot read the image {path}: {error}") from error
-    truth = Detections(image.boxes, None, [label_of_class[one] for one in image.classes], size, fields=image.fields)
-    if stated == size or 0 in stated:
-        return truth
-    if from_stored is None or stated != size[::-1]:
-        raise ValueError(
-            f"the annotations say {path.name} is {stated[0]}×{stated[1]}, but it is {size[0]}×{size[1]}, so its boxes "
-            "may not fit it. Rescale the boxes if the image was resized, and correct the size"
-        )
-    return Detections.wrap(truth.columns.mapped(from_stored), size)
+_FAINT = 0.3
+_MOST_ODD_BOXES = 1 / 3
+"""Real sets have some objects that reach far out of the picture, and the odd box of one pixel."""
 
 
-def as_truth(annotations: AnnotationFile) -> DetectionSet:
-    """The truth for every image, with or without boxes. The vocab is the background and then the file's names."""
+def as_set(annotations: AnnotationFile) -> DetectionSet:
+    """Every image's boxes and size as they are stated. The vocab is the background and then the file's names."""
     vocab = list(dict.fromkeys([BACKGROUND, *annotations.names]))
     label_of_name = {name: label for label, name in enumerate(vocab)}
     label_of_class, truths = [label_of_name[name] for name in annotations.names], []
     for image in annotations.images:
         with naming(image.place):
-            truths.append(_truth_of(image, label_of_class))
+            labels = [label_of_class[one] for one in image.classes]
+            truths.append(Detections(image.boxes, None, labels, image.stated_size, fields=image.fields))
     id_of_name = dict(zip(annotations.names, annotations.category_ids or ()))
     category_ids = None if annotations.category_ids is None else [id_of_name.get(name) for name in vocab]
     files = [image.file for image in annotations.images]
     return DetectionSet(truths, files, vocab, image_ids=annotations.image_ids, category_ids=category_ids)
+
+
+def check_truth(truth: DetectionSet) -> None:
+    """Refuse boxes that are evidently no truth for their images, whose sizes `truth` must know."""
+    (boxes, scores, labels, _), images = truth.columns, truth.image_of_each_box()
+
+    def first_of(is_odd: np.ndarray) -> str:
+        row = is_odd.argmax()
+        (width, height), file = truth.catalog.sizes[images[row]] or (0, 0), (truth.items or [])[images[row]]
+        box = ", ".join(f"{edge:g}" for edge in boxes[row])
+        return f"{is_odd.sum():,} of the {len(boxes):,} boxes, such as [{box}] in {file} of {width}×{height},"
+
+    if scores is not None and (is_faint := scores < np.float32(_FAINT)).any():
+        raise ValueError(
+            f"{first_of(is_faint)} score under {_FAINT}, so these are raw predictions. Keep those that you trust as "
+            "pseudo-labels with `preds.as_truth(min_score=0.5)`"
+        )
+    if (labels == 0).any():
+        raise ValueError(
+            f"{first_of(labels == 0)} have the label of the background, {BACKGROUND!r}. If the labels count the "
+            "classes from 0, leave that name out of the vocab"
+        )
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    if (is_tiny := (np.abs(boxes) < 1.5).all(1) & (areas > 0)).sum() > _MOST_ODD_BOXES * len(boxes):
+        raise ValueError(
+            f"{first_of(is_tiny)} lie within a pixel of the corner, so they seem to be shares of the image, from 0 to "
+            "1. Multiply them by its width and height"
+        )
+    inside = boxes.clip(0, np.tile(np.array(truth.catalog.sizes), 2)[images])
+    if (is_outside := (inside[:, 2:] - inside[:, :2]).prod(1) < areas / 2).sum() > _MOST_ODD_BOXES * len(boxes):
+        raise ValueError(
+            f"{first_of(is_outside)} lie mostly outside their images. Check the boxes' format, and that they were "
+            "drawn on images of this size; if they are right, clip them"
+        )

@@ -9,7 +9,7 @@ from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.data.core import Datasets, TfmdLists
 from fastai.learner import Learner
 from fastai.vision import augment
-from fastai.vision.core import PILBase
+from fastai.vision.core import PILBase, PILImage
 from fasttransform import Pipeline, Transform, retain_type
 from PIL import Image
 
@@ -58,6 +58,24 @@ def transforms_of(loader: Loader, event: str) -> list[Transform]:
     return list(pipeline.fs) if isinstance(pipeline, Pipeline) else []
 
 
+def with_transforms(loader: Loader, item_tfms: list[Transform], batch_tfms: list[Transform]) -> Loader:
+    """`loader` with other transforms. It is a copy if they differ, whose order is still drawn by the original."""
+    inner, wanted = unsharded(loader), {"after_item": item_tfms, "after_batch": batch_tfms}
+    changed = {event: tfms for event, tfms in wanted.items() if tfms != transforms_of(inner, event)}
+    if not changed:
+        return loader
+    other = copy.copy(loader)
+    other.fake_l = copy.copy(loader.fake_l)
+    other.fake_l.d, other.fake_l.dataset = other, other.fake_l
+    if inner is not loader:
+        other.dl = with_transforms(inner, item_tfms, batch_tfms)
+        return other
+    other.randomize, other.get_idxs = loader.randomize, loader.get_idxs
+    for event, tfms in changed.items():
+        setattr(other, event, Pipeline(tfms, split_idx=getattr(loader, event).split_idx))
+    return other
+
+
 def column_steps(dataset: object) -> list[list[Transform]]:
     """The transforms from an item to each part of its sample, for a fastai `Datasets`."""
     return [list(column.tfms.fs) for column in dataset.tls] if isinstance(dataset, Datasets) else []
@@ -93,6 +111,16 @@ def in_own_mode(image: PILBase) -> PILBase:
     """`image` in the mode of its class. `create` converts files, but not the images and arrays that it is handed."""
     mode = image._open_args["mode"]
     return image if image.mode == mode else retain_type(image.convert(mode), image)
+
+
+def opens_in_8_bits(dataset: object) -> bool:
+    """Whether a data set opens its images with fastai's `PILImage.create`, which clips deeper ones to 8 bits."""
+    steps = column_steps(dataset)
+    opener = steps[0][-1] if steps and steps[0] else None
+    if opener is None or opener.name != "PILBase.create":
+        return False
+    kind = getattr(opener.encodes.methods[0].implementation, "__self__", PILImage)
+    return kind._open_args["mode"] in ("RGB", "L")
 
 
 def fresh_header(image: Image.Image) -> Image.Image:

@@ -11,12 +11,13 @@ from PIL import Image
 from torch import Tensor
 
 from ..detections import checks
+from ..formats.paths import File
 from .internals import column_steps, input_getter
 
 Item = str | bytes | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 Items: TypeAlias = Item | Iterable[object] | pd.DataFrame
 """One image, several, or whatever else the learner's loader takes for items."""
-FILE_OPENERS = ("PILBase.create", "load_upright")
+FILE_OPENERS = ("PILBase.create", "ReadImage", "load_upright")
 
 
 def _is_one_item(items: Items) -> bool:
@@ -76,19 +77,29 @@ def image_inputs(dataset: Datasets) -> list[object]:
     return list(map(input_getter(dataset), items_of(dataset) or ()))
 
 
-def check_files_exist(dataset: object) -> None:
-    """Refuse a data set that will open missing files. To an opener of the user's own, a path may be anything."""
+def opens_files(dataset: object) -> bool:
+    """Whether a data set's images are opened by fastai or by us. To an opener of the user's, a path may be anything."""
     steps = column_steps(dataset)
-    if not steps or not steps[0] or steps[0][-1].name not in FILE_OPENERS:
-        return
-    get, missing = input_getter(dataset), []
+    return bool(steps and steps[0]) and steps[0][-1].name in FILE_OPENERS
+
+
+def files_of(dataset: object) -> list[File | None] | None:
+    """The file that a data set opens for each item, or `None` for an image in memory. `None` if that is unknown."""
+    if not opens_files(dataset):
+        return None
+    files: list[File | None] = []
+    get = input_getter(dataset) if len(column_steps(dataset)[0]) > 1 else None
     for item in items_of(dataset) or ():
-        file = get(item)
-        if not isinstance(file, str | os.PathLike):
-            if file is not item:
-                return  # The getter makes the images, which would be done twice.
-        elif not os.path.exists(file):
-            missing.append(os.fspath(file))
+        file = item if get is None else get(item)
+        if not isinstance(file, str | os.PathLike) and file is not item:
+            return None  # The getter makes the images, which would be done twice.
+        files.append(file if isinstance(file, str | os.PathLike) else None)
+    return files
+
+
+def check_files_exist(files: Iterable[File | None]) -> None:
+    """Refuse a run that would open missing files."""
+    missing = [os.fspath(file) for file in files if file is not None and not os.path.exists(file)]
     if missing:
         raise FileNotFoundError(
             f"{len(missing):,} of the image files cannot be found: {', '.join(missing[:5])}"

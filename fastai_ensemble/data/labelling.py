@@ -6,8 +6,11 @@ import numpy as np
 from fastai.vision.core import PointScaler
 
 from ..detections import Detections, checks
+from ..detections.ids import complete_ids
+from ..detections.joining import joint_category_ids
 from ..detections.vocab import first_class, joint_vocab, match_names
 from ..formats.json_files import Id
+from ..formats.paths import File
 from ..geometry import Size
 from .internals import column_steps
 from .transforms import Annotations, GetBoxes
@@ -29,7 +32,7 @@ def annotations_in(dataset: object) -> Annotations | None:
 class Labelling:
     """The truth of `dataset`, with labels that index `vocab` followed by any classes that only the data set has.
 
-    The COCO ids come from the annotations of the first of `dataset` and `relatives` that knows them.
+    The COCO ids come from the annotations of `dataset` and its `relatives`.
     """
 
     def __init__(
@@ -39,7 +42,7 @@ class Labelling:
         self.vocab = self.own_vocab if vocab is None else joint_vocab(vocab, [self.own_vocab or []])
         self.new_label = np.array(match_names(self.own_vocab or [], self.vocab or []), np.int64)
         self.annotations = annotations_in(dataset)
-        self._all_annotations = [one for one in map(annotations_in, [dataset, *relatives]) if one is not None]
+        self._all_annotations = list(dict.fromkeys(filter(None, map(annotations_in, [dataset, *relatives]))))
 
     def _relabelled(self, truth: Detections) -> Detections:
         if self.own_vocab is None:
@@ -67,18 +70,20 @@ class Labelling:
             boxes = (boxes + 1) / 2 * np.array(size * 2)
         return self._relabelled(Detections(boxes, None, target[1], size))
 
-    def image_ids(self, items: Sequence[object]) -> list[Id] | None:
+    def image_ids(self, files: Sequence[File | None]) -> list[Id] | None:
+        """Each file's id in the annotations that list it, or else one that is none of theirs. `None` without ids."""
+        listings, taken = [], []
         for annotations in self._all_annotations:
-            ids = annotations.truth.catalog.image_ids
-            if ids is not None and all(item in annotations for item in items):
-                return [ids[annotations.position(item)] for item in items]
-        return None
+            if ids := annotations.truth.catalog.image_ids:
+                positions = map(annotations.find, files)
+                listings.append([None if position is None else ids[position] for position in positions])
+                taken += ids
+        # Two annotation files may number their images alike, so the one that lists most has the first claim.
+        listed: list[Id | None] = [None] * len(files)
+        for listing in sorted(listings, key=lambda listing: listing.count(None)):
+            claimed = set(listed)
+            listed = [new if own is None and new not in claimed else own for own, new in zip(listed, listing)]
+        return complete_ids(files, listed, taken if None in listed else ()) if listings else None
 
     def category_ids(self) -> list[Id | None] | None:
-        ids: list[Id | None] = [None] * len(self.vocab or ())
-        for catalog in (annotations.truth.catalog for annotations in self._all_annotations):
-            taken = set(ids)
-            for label, own in zip(match_names(catalog.vocab or [], self.vocab or []), catalog.category_ids or ()):
-                if label >= 0 and ids[label] is None and own not in taken:
-                    ids[label] = own
-        return ids if any(own is not None for own in ids) else None
+        return joint_category_ids(self.vocab or [], (one.truth.catalog for one in self._all_annotations))

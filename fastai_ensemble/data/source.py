@@ -1,6 +1,7 @@
 """A fastai loader as a source of images for the runner, whatever the task."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 import pandas as pd
@@ -9,10 +10,11 @@ from fastai.vision.core import PILBase, PointScaler
 from PIL import Image
 from torch import Tensor
 
+from ..formats.paths import File
 from ..geometry import Size, affine
 from ..tta import MappedImage, RawImage, size_of
 from .internals import Loader, as_validation, in_own_mode, input_column, n_workers, transforms_of
-from .items import items_of
+from .items import files_of, items_of
 from .uncropped import run_uncropped
 
 Truth = TypeVar("Truth", covariant=True)
@@ -64,6 +66,11 @@ class LoaderSource(Generic[Truth]):
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    @cached_property
+    def files(self) -> list[File | None] | None:
+        """The file of each image, where that is known."""
+        return files_of(self.dataset)
 
     def name(self, index: int) -> str:
         item = None if self.items is None else self.items[index]

@@ -1,27 +1,29 @@
 """The fastai transforms of `DetectionDataLoaders`. Exported learners refer to them by these names."""
 
+import os
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from fastai.torch_core import TensorMultiCategory
+from fastai.data.core import Datasets
+from fastai.data.transforms import ToTensor
+from fastai.torch_core import TensorImage, TensorMultiCategory
 from fastai.vision.core import PILImage, TensorBBox
 from fasttransform import DisplayedTransform, Transform
 from PIL import Image
 
+from ..adapters.sizing import Sizing
 from ..detections import Detections, DetectionSet
-from ..formats.images import open_upright, upright_rgb
 from ..geometry import Size
-from .internals import fresh_header
+from .internals import replace_steps
+from .reading import as_pil_image
 
 
 def load_upright(item: Path | str | torch.Tensor | np.ndarray | bytes | Image.Image) -> PILImage:
-    """`PILImage.create`, but always RGB, and turned as the EXIF orientation says."""
-    if isinstance(item, Image.Image):
-        item = item.copy()  # Loads a file that is only opened, and keeps fastai from changing the caller's class.
-    image = open_upright(item) if isinstance(item, Path | str) else upright_rgb(PILImage.create(item))
-    return PILImage(fresh_header(image))
+    """What opens the images of a learner that 0.1.0 exported, which was trained on the top 8 of 16 bits."""
+    return as_pil_image(item, lambda pixels: (0, 65535) if pixels.itemsize == 2 else (0, 255))
 
 
 class ResizeShorter(DisplayedTransform):
@@ -53,6 +55,26 @@ class ResizeShorter(DisplayedTransform):
         return TensorBBox(boxes.clone(), img_size=self._fit(boxes.img_size))
 
 
+class DefaultSize(ResizeShorter):
+    """Stands where the user chose no size. It only shrinks large images, and a model's own size takes its place."""
+
+    def __init__(self, size: int = 800, max_size: int = 1333) -> None:
+        super().__init__(size, max_size, enlarge=False)
+
+
+class ResizeForModel(Transform):
+    """Resize an image by a model's own rule. Boxes are shares of the image by then, and so stay right."""
+
+    order = ToTensor.order + 1
+
+    def __init__(self, sizing: Sizing) -> None:
+        super().__init__()
+        self.sizing = sizing
+
+    def encodes(self, image: TensorImage):  # type: ignore[no-untyped-def]
+        return self.sizing.resize(image.as_subclass(torch.Tensor)[None])[0].as_subclass(type(image))
+
+
 class Annotations:
     """The truth of a data set, by image file."""
 
@@ -60,13 +82,26 @@ class Annotations:
         self.truth = truth
         self._position = {item: position for position, item in enumerate(truth.items or ())}
 
-    def __contains__(self, item: object) -> bool:
-        return isinstance(item, Path | str) and Path(item) in self._position
+    @cached_property
+    def _position_of_real_path(self) -> dict[str, int]:
+        return {os.path.realpath(str(file)): position for file, position in self._position.items()}
+
+    def find(self, item: object) -> int | None:
+        """The position of an image file, however its path is spelled, or `None` if it is not among these."""
+        if not isinstance(item, str | os.PathLike):
+            return None
+        position = self._position.get(Path(item))
+        return self._position_of_real_path.get(os.path.realpath(item)) if position is None else position
 
     def position(self, item: object) -> int:
-        if not isinstance(item, Path | str) or item not in self:
+        position = self.find(item)
+        if position is None:
             raise ValueError(f"{item} is not among the annotated images; leave out `with_labels` for new ones")
-        return self._position[Path(item)]
+        return position
+
+    def emptied(self) -> "Annotations":
+        """The classes and their ids alone."""
+        return Annotations(DetectionSet([], [], self.truth.vocab, category_ids=self.truth.catalog.category_ids))
 
     def objects(self, item: object) -> Detections:
         """The boxes to train on: a crowd is no object."""
@@ -90,6 +125,17 @@ class GetNames(GetBoxes):
 
     def encodes(self, item):  # type: ignore[no-untyped-def]
         return self.annotations.objects(item).names
+
+
+class AnnotatedDatasets(Datasets):
+    """A data set whose empty copy, which is all that an exported learner holds of it, has no annotations either."""
+
+    def new_empty(self) -> Datasets:
+        empty = super().new_empty()
+        replace_steps(
+            empty, lambda step: type(step)(step.annotations.emptied()) if isinstance(step, GetBoxes) else step
+        )
+        return empty
 
 
 def pad_samples(samples: list) -> list:  # fastai dispatches on these annotations, and takes plain classes only.

@@ -17,9 +17,10 @@ from torch import Tensor
 from ..geometry import Size, affine, map_boxes, stretch
 from ..tta import MappedImage, RawImage, size_of
 from .internals import VALIDATION, Resizing, is_training_only, resizing_of
-from .transforms import ResizeShorter
+from .transforms import DefaultSize, ResizeForModel, ResizeShorter
 
-_KEEP_THE_GEOMETRY = (ToTensor, IntToFloatTensor, Normalize, ResizeShorter)
+_KEEP_THE_GEOMETRY = (ToTensor, IntToFloatTensor, Normalize, ResizeShorter, DefaultSize, ResizeForModel)
+_TRIAL_COLOUR = (200, 120, 60)
 # Three boxes whose centres fix an affine map, near the middle so that a crop does not clip or delete them.
 _PROBE = np.array([[0.44, 0.44, 0.48, 0.48], [0.52, 0.44, 0.56, 0.48], [0.44, 0.52, 0.48, 0.56]])
 
@@ -85,6 +86,26 @@ def _probe(tfm: Transform, pixels: RawImage, boxes_are_scaled: bool) -> tuple[Ra
     return result, _centres(moved) @ np.linalg.inv(_centres(in_pixels))
 
 
+def _keeps_colours(tfm: Transform, like: RawImage, boxes_are_scaled: bool) -> bool:
+    """Whether a transform leaves an image of one colour as it is, as one does that only moves pixels."""
+    flat: RawImage
+    if isinstance(like, Tensor):
+        colour = torch.tensor(_TRIAL_COLOUR * like.shape[-3])[: like.shape[-3], None, None]
+        flat = torch.zeros_like(like) + (colour / 255 if like.is_floating_point() else colour).to(like)
+    else:
+        flat = Image.new("RGB", like.size, _TRIAL_COLOUR).convert(like.mode)
+    before = _middle_pixel(flat)
+    after = _middle_pixel(_probe(tfm, retain_type(flat, like), boxes_are_scaled)[0])
+    return before.shape == after.shape and np.allclose(after, before, rtol=0.02)
+
+
+def _middle_pixel(image: RawImage) -> np.ndarray:
+    x, y = (side // 2 for side in size_of(image))
+    return (
+        image[..., y, x].float().cpu().numpy() if isinstance(image, Tensor) else np.ravel(image.getpixel((x, y)) or 0)
+    )
+
+
 def _apply_users(tfm: Transform, image: MappedImage[RawImage], boxes_are_scaled: bool) -> MappedImage[RawImage]:
     size = size_of(image.pixels)
     if isinstance(tfm, augment.Resize | augment.CropPad):
@@ -93,6 +114,11 @@ def _apply_users(tfm: Transform, image: MappedImage[RawImage], boxes_are_scaled:
     new_size = size_of(result)
     x1, y1, x2, y2 = map_boxes(np.array([[0, 0, *size]]), matrix)[0]
     if min(x1, y1, new_size[0] - x2, new_size[1] - y2) < -1:
+        if not _keeps_colours(tfm, image.pixels, boxes_are_scaled):
+            raise ValueError(
+                f"the transform {type(tfm).__name__} both crops and changes the pixels' values. Prediction must see "
+                "the whole image, and cannot leave out the one without the other; split it into two transforms"
+            )
         zoom = math.hypot(*matrix[:2, 0]), math.hypot(*matrix[:2, 1])
         return _resize(image, (zoom, new_size), Image.Resampling.BILINEAR)
     return MappedImage(result, matrix @ image.matrix, image.loader_size if new_size == size else new_size)

@@ -1,17 +1,20 @@
-"""Checking that several sets speak of the same images and classes."""
+"""Bringing several sets into one order, and checking that they speak of the same images and classes."""
 
+import filecmp
 import os
 from collections.abc import Sequence
-from pathlib import PurePath
-from typing import Protocol, TypeVar
+from typing import Protocol, Self, TypeVar
 
-from ..formats.json_files import Id
+from ..formats.json_files import Id, id_key
+from ..formats.paths import File, FileIndex, as_posix
 from ..views import SingleView
 from .catalog import Catalog
 from .columns import BoxColumns
 from .vocab import common_vocab
 
 Value = TypeVar("Value")
+Set = TypeVar("Set", bound="Cataloged")
+_N_FILES_COMPARED = 8
 
 
 class Cataloged(Protocol):
@@ -20,17 +23,12 @@ class Cataloged(Protocol):
     columns: BoxColumns
     catalog: Catalog
 
-
-def _file_name(item: object) -> str | int | None:
-    """A file's name without its folder, since sets made on different machines may still be of the same images."""
-    if isinstance(item, str | os.PathLike):
-        return PurePath(item).name
-    return item if isinstance(item, int) else None
+    def __getitem__(self, index: Sequence[int], /) -> Self: ...
 
 
-def _same_items(first: list[object], other: list[object]) -> bool:
+def _same_items(first: list[object] | None, other: list[object] | None) -> bool:
     try:
-        return first == other
+        return first is other or first == other
     except (RuntimeError, ValueError):  # Arrays and tensors as items have no one truth value.
         return False
 
@@ -38,7 +36,7 @@ def _same_items(first: list[object], other: list[object]) -> bool:
 def _disagreement(what: str, names: tuple[str, str], image: int, first: object, other: object) -> ValueError:
     return ValueError(
         f"{names[0]} and {names[1]} are of different images: image {image} has the {what} {first!r} in one and "
-        f"{other!r} in the other. Give them the same images in the same order"
+        f"{other!r} in the other. Give them the same images"
     )
 
 
@@ -54,16 +52,61 @@ def _merge(
     return [theirs if mine is None else mine for mine, theirs in zip(first, other)]
 
 
-def _check_items(names: tuple[str, str], first: list[object], other: list[object]) -> None:
-    if first is other or _same_items(first, other):
+def _check_contents(names: tuple[str, str], pairs: list[tuple[File, File]]) -> None:
+    """Files of one name in two folders may be a copy or a move, or another split. A few that are at hand tell."""
+    for first, other in pairs[:: 1 + len(pairs) // _N_FILES_COMPARED]:
+        are_two = os.path.isfile(first) and os.path.isfile(other) and not os.path.samefile(first, other)
+        if are_two and not filecmp.cmp(first, other, shallow=False):
+            raise ValueError(
+                f"{names[0]} and {names[1]} are of different images: {first} and {other} share only their name. If "
+                "they show the same scenes, give one set the other's files: `DetectionSet(one, items=other.items)`"
+            )
+
+
+def _check_items(names: tuple[str, str], first: Catalog, other: Catalog) -> None:
+    if first.files == other.files and _same_items(first.items, other.items):
         return
-    files = [_file_name(item) for item in first]
-    _merge("item", names, files, [_file_name(item) for item in other])
-    # Files of one name in several folders can swap places unseen by the check above.
-    places = {str(item): image for image, item in enumerate(first) if files[image] is not None}
-    for image, item in enumerate(other):
-        if files[image] is not None and str(item) in places and str(item) != str(first[image]):
-            raise _disagreement("item", names, image, first[image], item)
+    numbers = [[item if isinstance(item, int) else None for item in one.items or ()] for one in (first, other)]
+    files, other_files = first.image_files(), other.image_files()
+    if files is None or other_files is None:
+        _merge("item", names, *numbers)
+        return
+    index, pairs = FileIndex(other_files), []
+    for image, (mine, theirs) in enumerate(zip(files, other_files)):
+        if mine is not None and theirs is not None:
+            if image not in index.find(mine):
+                raise _disagreement("file", names, image, str(mine), str(theirs))
+            pairs.append((mine, theirs))
+    _check_contents(names, pairs)
+
+
+def order_like(own: Catalog, like: Catalog) -> list[int] | None:
+    """Where each image of `like` stands in `own`, by its file or else by its id. `None` if that cannot be told."""
+    files, wanted = own.image_files(), like.image_files()
+    if files is not None and wanted is not None:
+        index = FileIndex(files)
+        found = [index.find(file) if file else [] for file in wanted]
+        n_different = len({as_posix(file) for file in wanted if file})
+    elif own.image_ids is not None and like.image_ids is not None:
+        positions: dict[str, list[int]] = {}
+        for position, value in enumerate(own.image_ids):
+            positions.setdefault(id_key(value), []).append(position)
+        found, n_different = [positions.get(id_key(value), []) for value in like.image_ids], len(set(like.image_ids))
+    else:
+        return None
+    order = [own[0] for own in found if len(own) == 1]
+    return order if len(order) == len(found) and len(set(order)) == n_different else None
+
+
+def in_one_order(sets: Sequence[Set]) -> list[Set]:
+    """`sets` in the order of the first. One whose images cannot be told to be the first's is left as it is."""
+    first, ordered = sets[0].catalog, [sets[0]]
+    for one in sets[1:]:
+        own = one.catalog
+        is_alike = own.image_ids == first.image_ids and own.files == first.files and _same_items(own.items, first.items)
+        order = None if is_alike or len(own.sizes) != len(first.sizes) else order_like(own, first)
+        ordered.append(one if order is None or order == sorted(order) else one[order])
+    return ordered
 
 
 def _check_unnamed(name: str, one: Cataloged, vocab: list[str], category_ids: list[Id | None] | None) -> None:
@@ -83,7 +126,7 @@ def common_catalog(sets: Sequence[Cataloged], names: Sequence[str] | None = None
     names = names or [f"source {position}" for position in range(len(sets))]
     first = sets[0].catalog
     sizes = first.sizes
-    items, image_ids, category_ids, images = first.items, first.image_ids, first.category_ids, first.images
+    named, image_ids, category_ids, images = first, first.image_ids, first.category_ids, first.images
     vocab = common_vocab([one.catalog.vocab for one in sets], owner)
     for name, one in zip(names[1:], sets[1:]):
         if len(one.catalog.sizes) != len(sizes):
@@ -92,12 +135,12 @@ def common_catalog(sets: Sequence[Cataloged], names: Sequence[str] | None = None
                 "images, with empty `Detections` where nothing was found"
             )
         pair, other = (names[0], name), one.catalog
-        if items is not None and other.items is not None:
-            _check_items(pair, items, other.items)
+        if named.items is not None and other.items is not None:
+            _check_items(pair, named, other)
         else:  # Two annotation files may number the same images differently, so the items decide where both have them.
             _merge("id", pair, image_ids, other.image_ids)
         sizes = _merge("size", pair, sizes, other.sizes) or []
-        items, image_ids = items or other.items, image_ids or other.image_ids
+        named, image_ids = named if named.items else other, image_ids or other.image_ids
         category_ids = category_ids or other.category_ids
         images = other.images if images is None else images
     for name, one in zip(names, sets):
@@ -107,7 +150,19 @@ def common_catalog(sets: Sequence[Cataloged], names: Sequence[str] | None = None
     known_labels = None if None in known else sorted({label for own in known for label in own or ()})
     has_raw_ids = vocab is None and any(one.catalog.has_raw_ids for one in sets)
     skipped = next((one.catalog.skipped for one in sets if one.catalog.skipped), ())
-    return Catalog(sizes, items, image_ids, vocab, category_ids, known_labels, has_raw_ids, images, skipped=skipped)
+    return Catalog(
+        sizes,
+        named.items,
+        image_ids,
+        vocab,
+        category_ids,
+        known_labels,
+        has_raw_ids,
+        images,
+        None,
+        skipped,
+        named.files,
+    )
 
 
 def source_names(names: Sequence[object] | None, views: Sequence[SingleView | None]) -> list[str]:

@@ -1,5 +1,6 @@
 """A set's metadata: what it knows of its images and classes, apart from the boxes."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
@@ -8,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..formats.json_files import Id
+from ..formats.paths import File
 from ..geometry import Size
 from ..views import SingleView
 
@@ -29,6 +31,18 @@ class Picked(Generic[Value]):
 
     def __getitem__(self, index: int) -> Value:
         return self.whole[self.rows[index]]
+
+
+@dataclass(frozen=True)
+class Chained(Generic[Value]):
+    """A `Lookup` of `n_first` values, and then another."""
+
+    first: Lookup[Value]
+    n_first: int
+    second: Lookup[Value]
+
+    def __getitem__(self, index: int) -> Value:
+        return self.first[index] if index < self.n_first else self.second[index - self.n_first]
 
 
 class Skipped(NamedTuple):
@@ -61,11 +75,20 @@ class Catalog:
     view: SingleView | None = None
     """The view that made an unfused source."""
     skipped: tuple[Skipped, ...] = ()
+    files: list[File | None] | None = None
+    """What was opened for each item, if that is not the item itself, as for the rows of a table."""
+
+    def image_files(self) -> list[File | None] | None:
+        """Each image's file, unless none is known."""
+        if self.items is None:
+            return None
+        files = self.files or [item if isinstance(item, str | os.PathLike) else None for item in self.items]
+        return files if any(files) or not files else None
 
     def take(self, rows: list[int]) -> "Catalog":
         images = None if self.images is None else Picked(self.images, rows)
         sizes, items, ids = [self.sizes[row] for row in rows], _pick(self.items, rows), _pick(self.image_ids, rows)
-        return replace(self, sizes=sizes, items=items, image_ids=ids, images=images)
+        return replace(self, sizes=sizes, items=items, image_ids=ids, images=images, files=_pick(self.files, rows))
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "images"}

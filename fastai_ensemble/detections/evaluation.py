@@ -8,11 +8,13 @@ import hotcoco
 import numpy as np
 
 from ..formats.json_files import naming
-from .alignment import common_catalog
+from .alignment import common_catalog, in_one_order
+from .ids import ids_of, sort_key
 from .sets import DetectionSet
 
-MAX_DETS = 100
+_COCO_MAX_DETS = 100
 """COCO scores this many boxes per image and class."""
+_ALL_DETS = 2**31 - 1
 
 
 @dataclass(frozen=True, order=True)
@@ -54,20 +56,31 @@ def has_objects(targs: DetectionSet) -> bool:
     return not targs.columns.crowd.all()
 
 
-class Truth:
-    """Targets, prepared once for scoring many sets of predictions. Image `i` has the id `i`."""
+def _most_objects(targs: DetectionSet) -> int:
+    """The most objects that one image has of one class."""
+    _, classes = np.unique(targs.columns.labels, return_inverse=True)
+    keys = (classes * len(targs) + targs.image_of_each_box())[~targs.columns.crowd]
+    return int(np.unique(keys, return_counts=True)[1].max(initial=0))
 
-    def __init__(self, targs: DetectionSet, max_dets: int = MAX_DETS) -> None:
+
+class Truth:
+    """Targets, prepared once for scoring many sets of predictions."""
+
+    def __init__(self, targs: DetectionSet, max_dets: int | None = None) -> None:
         if not isinstance(targs, DetectionSet):
             raise TypeError(f"`targs` is a {type(targs).__name__}; pass the ground truth as a `DetectionSet`")
         if not has_objects(targs):
             raise ValueError("`targs` holds no true box, so mAP is undefined; score images that have objects")
+        if max_dets is None:
+            max_dets = _COCO_MAX_DETS if _most_objects(targs) <= _COCO_MAX_DETS else _ALL_DETS
         if not isinstance(max_dets, int) or max_dets <= 10:
-            raise ValueError(f"`max_dets` is {max_dets!r}; pass a whole number above 10 (COCO uses {MAX_DETS})")
+            raise ValueError(f"`max_dets` is {max_dets!r}; pass a whole number above 10 (COCO uses 100)")
         with naming("`targs`"):
             targs.columns.check(targs.vocab)
         self.targs, self.max_dets = targs, max_dets
-        columns = targs.columns
+        ids, columns = ids_of(targs.catalog), targs.columns
+        self.ranks = np.argsort(sorted(range(len(targs)), key=lambda image: sort_key(ids[image])))
+        """The evaluator's id for each image. Boxes whose scores tie count in the order of their images' own ids."""
         # A class without true boxes is in no average, so the evaluator need not know of it.
         self.labels = np.unique(columns.labels[~columns.crowd])
         counted = np.isin(columns.labels, self.labels)
@@ -75,7 +88,7 @@ class Truth:
         self.coco = hotcoco.COCO.from_arrays(
             [{"id": image, "width": 0, "height": 0} for image in range(len(targs))],
             [{"id": label, "name": str(label)} for label in self.labels.tolist()],
-            targs.image_of_each_box()[counted],
+            self.ranks[targs.image_of_each_box()[counted]],
             columns.labels,
             columns.xywh(),
             area=columns.area,
@@ -88,6 +101,7 @@ class Truth:
         """Match `preds` to the truth. `params` narrow the evaluator's, where fewer figures are needed sooner."""
         if not isinstance(preds, DetectionSet):
             raise TypeError(f"`preds` is a {type(preds).__name__}; pass the predictions as a `DetectionSet`")
+        _, preds = in_one_order([self.targs, preds])
         common_catalog([preds, self.targs], ["`preds`", "`targs`"])
         columns = preds.columns
         if columns.scores is None and len(columns.boxes):
@@ -95,7 +109,7 @@ class Truth:
         with naming("`preds`"):
             columns.check(preds.vocab)
         scores = columns.predicted_scores("`preds`")
-        rows = np.column_stack([preds.image_of_each_box(), columns.xywh(), scores, columns.labels])
+        rows = np.column_stack([self.ranks[preds.image_of_each_box()], columns.xywh(), scores, columns.labels])
         rows = rows[np.isin(columns.labels, self.labels) & (scores >= np.float32(min_score))]
         evaluator = hotcoco.COCOeval(self.coco, self.coco.load_res(rows), "bbox")
         for name, value in {"max_dets": [1, 10, self.max_dets], **(params or {})}.items():
@@ -122,13 +136,14 @@ def _mean(table: np.ndarray) -> float:
     return float(defined.mean()) if defined.size else math.nan
 
 
-def mean_ap(preds: DetectionSet, targs: DetectionSet, max_dets: int = MAX_DETS) -> MeanAPResult:
+def mean_ap(preds: DetectionSet, targs: DetectionSet, max_dets: int | None = None) -> MeanAPResult:
     """Score `preds` against `targs` as COCO does. `float()` of the result is mAP@[.5:.95], in [0, 1].
 
     Args:
         preds: The predictions.
-        targs: The truth for the same images. Predictions inside its crowd boxes are ignored.
-        max_dets: The number of boxes scored per image and class. Raise it for crowds and aerial images.
+        targs: The truth for the same images, in any order. Predictions inside its crowd boxes are ignored.
+        max_dets: The number of boxes scored per image and class. By default COCO's 100, or all of them if the truth
+            has more than 100 objects of a class in an image.
     """
     truth = Truth(targs, max_dets)
     return truth.summarize(truth.match(preds))

@@ -16,13 +16,15 @@ from ..formats.json_files import Id
 from ..formats.results import read_results, write_results
 from ..views import SingleView
 from . import checks
-from .alignment import common_catalog
+from .alignment import common_catalog, order_like
 from .catalog import Catalog, Lookup, Picked
 from .checks import Numbers
 from .columns import AREA, BoxColumns, join_columns, offsets_of
-from .saving import Contents, Regions, from_results, order_like, to_results
+from .foreign import By, ClassNames
+from .joining import join_catalogs
+from .saving import Contents, Regions, from_results, to_results
 from .single import Detections, Origin
-from .vocab import common_vocab, match_names
+from .vocab import common_vocab, joint_vocab, match_names
 
 Value = TypeVar("Value")
 
@@ -36,6 +38,11 @@ def _as_detections(value: object, position: int) -> Detections:
         return Detections.from_torchvision(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"image {position}: {error}") from None
+
+
+def _plain(ids: Iterable[Value] | None) -> list[Value] | None:
+    """Ids as Python's own numbers, where they came from an array or a tensor."""
+    return None if ids is None else [one.item() if hasattr(one, "item") else one for one in ids]
 
 
 def _one_each(values: Iterable[Value] | None, name: str, expected: int, what: str) -> list[Value] | None:
@@ -55,7 +62,8 @@ class DetectionSet(Sequence[Detections]):
         image_ids: Each image's id in its COCO file, for `save`.
         category_ids: Each vocab entry's id in that file, for `save`.
 
-    An integer index gives one image. A slice, a list of indices or a mask gives a set.
+    An integer index gives one image. A slice, a list of indices or a mask gives a set. `+` joins two sets'
+    images, with their classes matched by name.
     """
 
     columns: BoxColumns
@@ -90,9 +98,9 @@ class DetectionSet(Sequence[Detections]):
         self.catalog = Catalog(
             [image.size for image in images],
             _one_each(items, "items", len(images), "images"),
-            _one_each(image_ids, "image_ids", len(images), "images"),
+            _one_each(_plain(image_ids), "image_ids", len(images), "images"),
             names,
-            _one_each(category_ids, "category_ids", len(names or ()), "names in `vocab`"),
+            _one_each(_plain(category_ids), "category_ids", len(names or ()), "names in `vocab`"),
             view=images[0].view if len({image.view for image in images}) == 1 else None,
         )
 
@@ -187,6 +195,19 @@ class DetectionSet(Sequence[Detections]):
         origins = None if self.origins is None else Picked(self.origins, images)
         return self.wrap(self.columns.take(rows), offsets, self.catalog.take(images), regions, origins)
 
+    def __add__(self, other: "DetectionSet") -> Self:
+        if not isinstance(other, DetectionSet):
+            return NotImplemented
+        first, second = self, other
+        if self.vocab is not None and other.vocab is not None and self.vocab != other.vocab:
+            vocab = joint_vocab(self.vocab, [other.vocab])
+            first, second = self.with_vocab(vocab), other.with_vocab(vocab)
+        catalog = join_catalogs(first.catalog, second.catalog)
+        offsets = np.concatenate([first.offsets, first.offsets[-1] + second.offsets[1:]])
+        regions = [region for one in (self, other) for region in one.regions or [None] * len(one)]
+        columns = join_columns([first.columns, second.columns], "set")
+        return self.wrap(columns, offsets, catalog, regions if self.regions or other.regions else None)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DetectionSet):
             return NotImplemented
@@ -196,8 +217,8 @@ class DetectionSet(Sequence[Detections]):
         skipped = f", {len(self.skipped)} skipped" if self.skipped else ""
         return f"DetectionSet({len(self)} images, {self.offsets[-1]} boxes{skipped})"
 
-    def with_vocab(self, vocab: Iterable[str]) -> Self:
-        """The same boxes with labels that index `vocab`, matched by name.
+    def with_vocab(self, vocab: Iterable[str], rename: Mapping[str, str] | None = None) -> Self:
+        """The same boxes with labels that index `vocab`, matched by name, or as in `rename={'tv': 'tvmonitor'}`.
 
         In fusion, the result does not vote against the classes of `vocab` that this set never had.
         """
@@ -205,11 +226,13 @@ class DetectionSet(Sequence[Detections]):
         if self.vocab is None:
             raise ValueError("this set has no vocab to match by name; pass `vocab=` when you build it")
         checks.check_labels_fit(checks.check_labels(self.columns.labels), self.vocab)
-        new_label = np.array(match_names(self.vocab, names), np.int64)
+        new_label = np.array(match_names([(rename or {}).get(name, name) for name in self.vocab], names), np.int64)
         labels = new_label[self.columns.labels]
         if (labels < 0).any():
             missing = self.vocab[self.columns.labels[labels.argmin()]]
-            raise ValueError(f"`vocab` lacks {missing!r}, which this set has boxes of; add it to `vocab`")
+            raise ValueError(
+                f"`vocab` lacks {missing!r}, which this set has boxes of; add it, or map it with `rename=`"
+            )
         known = new_label if self.catalog.known_labels is None else new_label[self.catalog.known_labels]
         own_ids = self.catalog.category_ids
         id_of = dict(zip(new_label.tolist(), own_ids or ()))
@@ -218,6 +241,14 @@ class DetectionSet(Sequence[Detections]):
         return self.wrap(
             copy.deepcopy(self.columns)._replace(labels=labels), self.offsets, catalog, self.regions, self.origins
         )
+
+    def as_truth(self, min_score: float) -> Self:
+        """The predictions that score `min_score` or more, without their scores: pseudo-labels to train on."""
+        if not 0 <= min_score <= 1:
+            raise ValueError(f"`min_score` is {min_score}; pass a score from 0 to 1")
+        kept = self.columns.predicted_scores("this set") >= np.float32(min_score)
+        catalog = replace(self.catalog, known_labels=None, view=None)
+        return self.wrap(self.columns.take(kept)._replace(scores=None), offsets_of(kept)[self.offsets], catalog)
 
     def to_torchvision(self) -> list[dict[str, Tensor]]:
         """A copy as the list of dicts that torchvision and torchmetrics use. `DetectionSet(dicts)` is the way back."""
@@ -240,20 +271,35 @@ class DetectionSet(Sequence[Detections]):
         return pd.DataFrame({name: column if column.ndim == 1 else list(column) for name, column in columns.items()})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the predictions to `path` in COCO's results format. If the write fails, the old file stays whole."""
+        """Write the predictions to `path` as COCO's results, in JSON. If the write fails, the old file stays whole.
+
+        An image goes by its id in the annotation file, or else by its file's stem.
+        """
         write_results(to_results(Contents(self.columns, self.offsets, self.catalog, self.regions)), Path(path))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], like: "DetectionSet | None" = None) -> "DetectionSet":
-        """Read a file in COCO's results format, from `save` or from another framework.
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        like: "DetectionSet | None" = None,
+        *,
+        by: By | None = None,
+        classes: ClassNames | None = None,
+    ) -> "DetectionSet":
+        """Read a file in COCO's results format, from `save` or from another framework, or a COCO document with scores.
 
         Args:
             path: The JSON file.
             like: A set of the same images, such as the targets. The result takes its order, items, sizes and vocab.
                 Another framework's file needs it, for it names neither the classes nor the images without detections.
+            by: What the `image_id`s of such a file are: the `'id'`s of `like`, its `'file'`s' names or stems, or each
+                image's `'position'` in it. By default, whichever of the first two fits.
+            classes: The name of each `category_id` of such a file, as a list or a dict, if they are not `like`'s ids.
         """
+        if like is not None and not isinstance(like, DetectionSet):
+            raise TypeError(f"`like` is a {type(like).__name__}; pass a `DetectionSet`, such as the targets")
         results = read_results(Path(path))
-        saved = cls.wrap(*from_results(results, None if like is None else like.catalog, Path(path)))
+        saved = cls.wrap(*from_results(results, None if like is None else like.catalog, by, classes, Path(path)))
         if like is None or results.metadata is None:
             return saved
         order = order_like(saved.catalog, like.catalog)

@@ -38,6 +38,11 @@ def common_vocab(vocabs: Sequence[list[str] | None], owner: str) -> list[str] | 
     return common
 
 
+def preview(names: Sequence[str], n_shown: int = 6) -> str:
+    """The first few `names`, for a message."""
+    return ", ".join(map(repr, names[:n_shown])) + f" and {len(names) - n_shown} more" * (len(names) > n_shown)
+
+
 def joint_vocab(first: list[str], others: Iterable[Sequence[str]]) -> list[str]:
     """`first`, followed by the classes that each of `others` adds."""
     joint = list(first)

@@ -1,4 +1,4 @@
-"""COCO's results format: a JSON list of `{image_id, category_id, bbox, score}`.
+"""COCO's results format: a JSON list of `{image_id, category_id, bbox, score}`, to which we add `file_name`.
 
 The format has no place for the order of the images, those without detections, their sizes or the class names. They go
 under one more key of the first record, which other readers pass over, so that one file holds all. A file without a
@@ -7,27 +7,33 @@ single box has no record, and holds that object alone.
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 
-from .json_files import Id, corners, id_key, naming, read_json
+from .coco import box_of, category_name, index_by_id
+from .json_files import Id, id_key, naming, read_json
 
-KEY, VERSION = "fastai_ensemble", 1
+KEY, VERSION = "fastai_ensemble", 2
 _RECORDS_PER_PIECE = 500
+_NAMES_A_FORMAT = re.compile(r"\.[a-z][a-z0-9]*")
 
 
 class Metadata(TypedDict):
     """What we write beside the records. The lists of images are in their order."""
 
     sizes: list[list[int] | None]
-    items: list[str] | None
-    image_ids: list[Id] | None
+    items: list[str | None] | None
+    image_ids: list[Id]
+    """Those of the records."""
+    has_own_ids: bool
+    """Whether they are a data set's, and not made from the files' names."""
     vocab: list[str] | None
     category_ids: list[Id | None] | None
     known_labels: list[int] | None
@@ -48,6 +54,12 @@ class Results(NamedTuple):
     fields: Mapping[str, np.ndarray]
     metadata: Metadata | None
     """`None` in another framework's file."""
+    file_names: Mapping[Id, str]
+    """The file of each image id, as far as the records or the document tell."""
+    class_names: Mapping[Id, str] = {}
+    """The name of each category id, in a whole COCO document."""
+    positions: list[int] | None = None
+    """Each record's image, where the set holds one id twice."""
 
 
 def _as_json(value: object) -> object:
@@ -88,6 +100,11 @@ def _as_text(results: Results) -> Iterator[str]:
             {"image_id": image, "category_id": category, "bbox": box, "score": score}
             for image, category, box, score in values
         ]
+        for record in records if results.file_names else ():
+            if name := results.file_names.get(record["image_id"]):
+                record["file_name"] = name
+        for record, position in zip(records, (results.positions or [])[rows]):
+            record["position"] = position
         for record, *own in zip(records, *(one[rows].tolist() for one in results.fields.values())) if layouts else ():
             record["fields"] = dict(zip(layouts, own))
         records[0] |= {} if start else entry
@@ -97,6 +114,11 @@ def _as_text(results: Results) -> Iterator[str]:
 
 def write_results(results: Results, path: Path) -> None:
     """Write `results`. If that fails, the old file stays whole."""
+    if path.suffix.lower() != ".json" and _NAMES_A_FORMAT.fullmatch(path.suffix.lower()):
+        raise ValueError(
+            f"`save` writes JSON, which {path.name} would not be taken for; end the name in .json, or write a table "
+            "with `to_dataframe().to_csv(path)`"
+        )
     for name, values in results.fields.items():
         if not np.isfinite(values).all():
             raise ValueError(f"the field {name!r} holds NaN or infinity, which JSON cannot; replace them first")
@@ -105,6 +127,7 @@ def write_results(results: Results, path: Path) -> None:
 
 def _read_records(path: Path, records: list) -> Results:
     image_ids, category_ids, boxes, scores = [], [], [], []
+    file_names: dict[Id, str] = {}
     position = 0
     with naming(lambda: f"{path}: record {position}"):
         for position, record in enumerate(records):  # noqa: B007
@@ -113,13 +136,17 @@ def _read_records(path: Path, records: list) -> Results:
             score = float(record["score"])
             if not 0 <= score <= 1:
                 raise ValueError(f"'score' is {record['score']!r}, and must lie in [0, 1]")
-            id_key(record["image_id"]), id_key(record["category_id"])
-            image_ids.append(record["image_id"])
+            id_key(image := record["image_id"]), id_key(record["category_id"])
+            if (name := record.get("file_name")) and file_names.setdefault(image, str(name)) != str(name):
+                raise ValueError(
+                    f"its 'image_id' {image!r} is {name!r} here, and {file_names[image]!r} in an earlier record"
+                )
+            image_ids.append(image)
             category_ids.append(record["category_id"])
-            boxes.append(corners(record["bbox"]))
+            boxes.append(box_of(record))
             scores.append(score)
     arrays = np.array(boxes, np.float32).reshape(-1, 4), np.array(scores, np.float32)
-    return Results(image_ids, category_ids, *arrays, {}, None)
+    return Results(image_ids, category_ids, *arrays, {}, None, file_names)
 
 
 def _read_field(path: Path, records: list, name: str, layout: list) -> np.ndarray:
@@ -130,22 +157,49 @@ def _read_field(path: Path, records: list, name: str, layout: list) -> np.ndarra
         return np.array([record["fields"][name] for record in records], dtype).reshape(shape)
 
 
+def _read_document(path: Path, document: dict) -> Results:
+    """A whole COCO document whose annotations have scores."""
+    records = document.get("annotations")
+    if not isinstance(records, list) or (records and not any(isinstance(r, dict) and "score" in r for r in records)):
+        raise ValueError(
+            f"{path} holds no scored boxes; an annotation file is read by `DetectionDataLoaders.from_coco`"
+        )
+    images, categories = (
+        index_by_id(path, document, section) if section in document else {} for section in ("images", "categories")
+    )
+    results = _read_records(path, records)
+    ids = {*results.image_ids, *(image["id"] for image in images.values())}  # 7 in one list may be '7' in the other.
+    file_names = {own: str(name) for own in ids if (name := images.get(id_key(own), {}).get("file_name"))}
+    class_names = {category["id"]: category_name(path, category) for category in categories.values()}
+    return results._replace(file_names={**results.file_names, **file_names}, class_names=class_names)
+
+
+def _as_current(entry: dict) -> dict:
+    """Our entry in the current format. In version 1, an image without an id went by its position."""
+    if entry["version"] == 1:
+        ids = entry["image_ids"]
+        return entry | {
+            "has_own_ids": ids is not None,
+            "image_ids": [*range(len(entry["sizes"]))] if ids is None else ids,
+        }
+    if entry["version"] != VERSION:
+        raise ValueError(f"its format version is {entry['version']!r}; upgrade fastai_ensemble to read it")
+    return entry
+
+
 def read_results(path: Path) -> Results:
     """The records in `path`, and our metadata if it has any."""
     document = read_json(path)
     if not isinstance(document, list) and not (isinstance(document, dict) and KEY in document):
-        raise ValueError(
-            f"{path} is not a list of results; an annotation file is read by `DetectionDataLoaders.from_coco`"
-        )
+        return _read_document(path, document if isinstance(document, dict) else {})
     records, holders = (document, document) if isinstance(document, list) else ([], [document])
     entries = [holder[KEY] for holder in holders if isinstance(holder, dict) and KEY in holder]
-    if len(entries) != 1:  # Another framework's file, or several of ours joined.
-        return _read_records(path, records)
-    (entry,) = entries
-    with naming(f"{path}: the entry {KEY!r}"):
-        if entry["version"] != VERSION:
-            raise ValueError(f"its format version is {entry['version']!r}; upgrade fastai_ensemble to read it")
-        layouts = dict(entry.get("fields", {}))
     results = _read_records(path, records)
+    if len(entries) != 1:  # Another framework's file, or several of ours joined.
+        return results
+    with naming(f"{path}: the entry {KEY!r}"):
+        entry = _as_current(entries[0])
+        layouts = dict(entry.get("fields", {}))
+        positions = [int(record["position"]) for record in records] if records and "position" in records[0] else None
     fields = {name: _read_field(path, records, name, layout) for name, layout in layouts.items()}
-    return results._replace(fields=fields, metadata=entry)
+    return results._replace(fields=fields, metadata=cast(Metadata, entry), positions=positions)

@@ -1,17 +1,15 @@
 """Reading a folder of Pascal VOC annotation files."""
 
-import mimetypes
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from .annotations import AnnotatedImage, AnnotationFile, as_stated_size, find_image
+from .annotations import AnnotatedImage, AnnotationFile, ImageFolder, around_turned, as_stated_size
 from .json_files import naming
+from .paths import files_under
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if not file.name.startswith(".") and file.is_file())
+_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]*encoding=[\"']([\w.-]+)")
 
 
 def _text(element: ElementTree.Element, tag: str) -> str:
@@ -22,40 +20,43 @@ def _text(element: ElementTree.Element, tag: str) -> str:
 
 
 def _parse(path: Path) -> ElementTree.Element:
+    content = path.read_bytes()
+    declared = _DECLARED_ENCODING.match(content)  # The parser itself knows no Asian encoding.
     try:
-        root = ElementTree.parse(path).getroot()
-    except ElementTree.ParseError as error:
+        root = ElementTree.fromstring(content.decode(declared[1].decode()) if declared else content)
+    except (ElementTree.ParseError, LookupError) as error:
         raise ValueError(f"not valid XML: {error}") from None
     if root.tag.lower() != "annotation":
         raise ValueError(f"its root is <{root.tag}>, where a Pascal VOC file has <annotation>")
     return root
 
 
+def _box_of(element: ElementTree.Element) -> list[float]:
+    box = [float(_text(element, f"bndbox/{edge}")) for edge in _EDGES]
+    return around_turned(box, element.findtext("attributes/attribute[name='rotation']/value"))
+
+
 def read_voc(xml_folder: Path, image_folder: Path) -> AnnotationFile:
-    """The image of every XML file in `xml_folder`, with or without boxes. The names are sorted."""
-    paths = [file for file in _files_in(xml_folder) if file.suffix.lower() == ".xml"]
+    """The image of every XML file in `xml_folder` and its subfolders, with or without boxes. The names are sorted."""
+    paths, folder = (
+        [file for file in files_under(xml_folder) if file.suffix.lower() == ".xml"],
+        ImageFolder(image_folder),
+    )
     if not paths:
         raise ValueError(f"`xml_folder` is {xml_folder}, which holds no .xml file")
-    images_of_stem: dict[str, list[Path]] = {}
-    for image in _files_in(image_folder):
-        if (mimetypes.guess_type(image)[0] or "").startswith("image/"):
-            images_of_stem.setdefault(image.stem, []).append(image)
 
     images: dict[Path, tuple[AnnotatedImage, list[str]]] = {}
     for path in paths:
-        with naming(str(path)):
-            root = _parse(path)
+        with naming(place := str(xml_folder / path)):
+            root = _parse(xml_folder / path)
             # People rename an image and its XML together, and leave <filename> as it was.
-            twins = images_of_stem.get(path.stem, [])
-            file = twins[0] if len(twins) == 1 else find_image(image_folder, _text(root, "filename"))
+            file = folder.twin_of(path) or folder.find(str(path.parent / _text(root, "filename")))
             if file in images:
-                raise ValueError(
-                    f"{Path(images[file][0].place).name} describes {file.name} too; keep one file per image"
-                )
+                raise ValueError(f"{images[file][0].place} describes {file.name} too; keep one file per image")
             objects = root.findall("object")  # Not `iter`: an object's parts have boxes of their own.
-            boxes = [[float(_text(one, f"bndbox/{edge}")) for edge in _EDGES] for one in objects]
             size = as_stated_size(*((root.findtext(f"size/{side}") or "").strip() for side in ("width", "height")))
-            images[file] = AnnotatedImage(file, size, boxes, [], {}, str(path)), [_text(one, "name") for one in objects]
+            image = AnnotatedImage(file, size, [_box_of(one) for one in objects], [], {}, place)
+            images[file] = image, [_text(one, "name") for one in objects]
 
     names = sorted({name for _, own in images.values() for name in own})
     class_of_name = {name: index for index, name in enumerate(names)}

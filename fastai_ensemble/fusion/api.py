@@ -8,7 +8,7 @@ import numpy as np
 
 from .._native import on_first_use
 from ..detections import Detections, DetectionSet
-from ..detections.alignment import common_catalog
+from ..detections.alignment import common_catalog, in_one_order
 from ..detections.columns import BoxColumns, offsets_of
 from ..detections.single import Origin
 from ..detections.vocab import common_vocab
@@ -146,6 +146,7 @@ class _Origins:
 
 
 def _fuse_sets(sources: list[DetectionSet], options: Options) -> DetectionSet:
+    sources = in_one_order(sources)
     catalog, offsets = common_catalog(sources), np.stack([source.offsets for source in sources])
     has_regions = any(source.regions is not None for source in sources)
     known = [source.catalog.known_labels for source in sources]

@@ -42,7 +42,7 @@ def _average(rows: np.ndarray, voters: np.ndarray, pulls: np.ndarray, n: int, me
 
 @subkernel
 def _decay_overlaps(index: Index, rows: np.ndarray, links: np.ndarray, start: int, stop: int, decay: float) -> None:
-    """Lower each fused box by its overlaps with better ones."""
+    """Lower each fused box by its overlaps with better ones. Of two that tie, the one in the earlier row is better."""
     n = build(index, rows, links[JOINED], start, stop)
     for row in range(start, stop):
         rows[row, OVERLAP_PENALTY] = 0
@@ -50,9 +50,8 @@ def _decay_overlaps(index: Index, rows: np.ndarray, links: np.ndarray, start: in
         if links[JOINED, row] == row:
             for hit in range(near(index, rows, row, 0.0, n, AFTER)):
                 other = found(index, hit)
-                if rows[other, SCORE] != rows[row, SCORE]:
-                    overlap = iou(rows, row, other)
-                    rows[other if rows[other, SCORE] < rows[row, SCORE] else row, OVERLAP_PENALTY] += overlap * overlap
+                overlap = iou(rows, row, other)
+                rows[other if rows[other, SCORE] <= rows[row, SCORE] else row, OVERLAP_PENALTY] += overlap * overlap
     for row in range(start, stop):
         if rows[row, OVERLAP_PENALTY]:
             rows[row, SCORE] *= np.exp(-decay * rows[row, OVERLAP_PENALTY])

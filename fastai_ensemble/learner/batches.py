@@ -11,6 +11,7 @@ from ..adapters import Stats
 from ..adapters.base import Target
 from ..data.internals import Loader, transforms_of
 from ..detections.vocab import first_class, match_names
+from ..geometry import Size
 
 
 def label_table(
@@ -46,14 +47,20 @@ def batch_targets(images: Tensor, boxes: Tensor, labels: Tensor, table: Tensor |
     return [{"boxes": own[:n], "labels": names[:n]} for own, names, n in zip(corners, labels, kept.sum(1).tolist())]
 
 
+def normalizers_of(loader: Loader) -> list[tuple[Tensor, Tensor]]:
+    """The mean and the standard deviation of each `Normalize` in a loader."""
+    tfms = [tfm for tfm in transforms_of(loader, "after_batch") if isinstance(tfm, Normalize)]
+    return [
+        (torch.as_tensor(tfm.mean).as_subclass(Tensor), torch.as_tensor(tfm.std).as_subclass(Tensor)) for tfm in tfms
+    ]
+
+
 def renormalizer(loader: Loader, stats: Stats | None) -> Callable[[Tensor], Tensor]:
     """What normalises `[B, C, H, W]` images from `loader` by `stats` in place of its own. `None` leaves them."""
     mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in stats or ((0.0,), (1.0,)))
     gain, bias = 1 / std, -mean / std
-    for tfm in transforms_of(loader, "after_batch") if stats else ():
-        if isinstance(tfm, Normalize):
-            own_mean, own_std = (torch.as_tensor(value).as_subclass(Tensor).cpu() for value in (tfm.mean, tfm.std))
-            gain, bias = gain * own_std, bias + gain * own_mean
+    for own_mean, own_std in normalizers_of(loader) if stats else ():
+        gain, bias = gain * own_std.cpu(), bias + gain * own_mean.cpu()
     is_same = bool((gain - 1).abs().max() < 1e-6 and bias.abs().max() < 1e-6)
 
     def renormalize(images: Tensor) -> Tensor:
@@ -64,3 +71,19 @@ def renormalizer(loader: Loader, stats: Stats | None) -> Callable[[Tensor], Tens
         return torch.addcmul(bias.to(images.dtype), images, gain.to(images.dtype))
 
     return renormalize
+
+
+def black_pixel(loader: Loader, like: Tensor) -> Tensor:
+    """What black is in the `[B, C, H, W]` images that `loader` gives, as a `[1, C, 1, 1]` pixel."""
+    pixel = like.new_zeros(1, like.shape[1], 1, 1)
+    for mean, std in normalizers_of(loader):
+        pixel = (pixel - mean.to(pixel)) / std.to(pixel)
+    return pixel
+
+
+def boxes_after_padding(boxes: Tensor, size: Size, padded: Size) -> Tensor:
+    """`[B, N, 4]` boxes in fastai's [-1, 1], for images that grew from `size` at the right and bottom."""
+    shares = boxes.clamp(-1, 1) + 1
+    shares[..., 0::2] *= size[0] / padded[0]
+    shares[..., 1::2] *= size[1] / padded[1]
+    return shares - 1

@@ -1,7 +1,8 @@
 """The learner for object detection."""
 
 import random
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import pandas as pd
@@ -12,9 +13,13 @@ from fastcore.foundation import L
 from fastcore.meta import delegates
 from torch import nn
 
-from ..adapters import Decode, Stats
+from ..adapters import Classes, Decode, Preprocessing, Stats
+from ..adapters.classes import as_names
+from ..adapters.spec import IMAGENET, UNNORMALISED
+from ..adapters.transformers import TransformersDetector
 from ..data.internals import Loader
 from ..data.items import Item, Items
+from ..data.reading import check_depth
 from ..detections import Detections, mean_ap
 from .inference import DetectorSettings, Inference, Predictions, detector_of
 from .runs import Errors
@@ -22,10 +27,31 @@ from .training import DetectionCallback, backbone_and_head, model_loss
 from .validation import PlainDetections
 
 
+def _preprocessing_in_0_1_0(model: nn.Module) -> Preprocessing:
+    """What a learner that 0.1.0 exported was trained with: its loader's size, and these statistics."""
+    for module in filter(TransformersDetector.recognises, model.modules()):
+        is_raw = getattr(module.config, "model_type", None) in ("rt_detr", "rt_detr_v2", "d_fine")
+        return Preprocessing(UNNORMALISED if is_raw else IMAGENET)
+    return Preprocessing()
+
+
 class DetectionLearner(Learner):
     """A `Learner` whose `get_preds`, `predict` and `show_results` speak in boxes. `detection_learner` makes one."""
 
     detector_settings: DetectorSettings
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        if self.detector_settings.preprocessing is None:
+            self.detector_settings = self.detector_settings._replace(preprocessing=_preprocessing_in_0_1_0(self.model))
+
+    def one_batch(self, i: int, b: tuple[object, ...]) -> None:
+        try:
+            super().one_batch(i, b)
+        finally:  # fastai fires no event after an error, and the model must not stay as it was set for the batch.
+            for callback in self.cbs:
+                if isinstance(callback, DetectionCallback):
+                    callback.contexts.close()
 
     def get_preds(
         self,
@@ -39,9 +65,7 @@ class DetectionLearner(Learner):
 
         They are in the items' order, whatever `reorder` is.
         """
-        inference = Inference(self, ds_idx, dl, items)
-        outcome = inference.run.run_all(errors)
-        (preds,), targs = inference.as_sets(outcome)
+        outcome, ((preds,), targs) = Inference(self, ds_idx, dl, items).run_all(errors)
         return outcome.deliver((preds, targs))
 
     def summary(self) -> str:
@@ -79,24 +103,29 @@ class DetectionLearner(Learner):
 def detection_learner(
     dls: DataLoaders,
     model: nn.Module,
-    classes: Sequence[str] | None = None,
+    classes: Classes | None = None,
     decode: Decode | None = None,
     stats: Stats | None = None,
     stride: int | None = None,
     fixed_size: bool = False,
+    processor: object | None = None,
     **kwargs: Any,
 ) -> DetectionLearner:
     """Build a learner that trains, validates and predicts with a torchvision or transformers detector.
+
+    The model gets the size and the normalisation that it was built for, unless the loader's transforms resize.
 
     Args:
         dls: Images, boxes and labels, as `DetectionDataLoaders` or a `DataBlock` with `n_inp=1` gives them.
         model: The detector. Any other that `tta_wbf` understands predicts too, and trains with a `loss_func`.
         classes: The names of the model's outputs, to match a pretrained head to the vocab by name, such as
-            torchvision's `weights.meta['categories']`. transformers' models bring their own.
+            torchvision's `weights.meta['categories']`. For a model that brings its own, a dict that renames some of
+            them: `{'tv': 'tvmonitor'}`.
         decode: For a model whose output is not understood: `decode(output, images)` gives a list of `Detections`.
-        stats: The `(mean, std)` that the model's input is normalised by, if not the usual ones of its family.
-        stride: In prediction, pad the input to a multiple of this. By default the family or a probe tells.
-        fixed_size: In prediction, give the model the loader's own size alone.
+        stats: The `(mean, std)` that the model's input is normalised by, if not its own.
+        stride: Pad the input to a multiple of this. By default the family or a probe tells.
+        fixed_size: Give the model the loader's own size alone.
+        processor: The image processor of a transformers model, if not the one that was saved with its checkpoint.
         kwargs: Passed to `Learner`. The default `splitter` parts the backbone from the rest.
     """
     if getattr(dls, "n_inp", 1) != 1:
@@ -105,12 +134,19 @@ def detection_learner(
         raise TypeError("`metrics` holds the function `mean_ap`, which would be averaged over batches; pass `MeanAP()`")
     if stride is not None and not (isinstance(stride, int) and 0 < stride <= 1024):
         raise ValueError(f"`stride` is {stride!r}; pass a whole number of pixels from 1 to 1024, or None")
+    check_depth(getattr(dls.train, "dataset", None))
     defaults = {"loss_func": model_loss, "splitter": backbone_and_head}
     options = {**kwargs, **{name: kwargs.get(name) or value for name, value in defaults.items()}}
     options["cbs"] = [DetectionCallback(), PlainDetections(), *L(kwargs.get("cbs"))]
     learn = DetectionLearner(dls, model, **options)
-    learn.detector_settings = DetectorSettings(
-        None if classes is None else list(classes), decode, stats, stride, fixed_size
-    )
-    detector_of(learn)  # A head that does not fit the vocab is refused now, and not after an epoch.
+    classes = classes if classes is None else dict(classes) if isinstance(classes, Mapping) else as_names(classes)
+    learn.detector_settings = settings = DetectorSettings(classes, decode, stats, stride, fixed_size)
+    detector = detector_of(learn)  # A head that does not fit the vocab is refused now, and not after an epoch.
+    if processor is not None and not isinstance(detector, TransformersDetector):
+        raise TypeError(
+            "`processor` is for transformers' detectors; for another, pass `stats=` and resize in the loader"
+        )
+    learn.detector_settings = settings._replace(preprocessing=detector.preprocessing(processor))
+    if unmatched := detector.describe_unmatched():
+        warnings.warn(unmatched, stacklevel=2)
     return learn

@@ -16,6 +16,7 @@ from ..detections.vocab import BACKGROUND, joint_vocab
 from ..fusion import check_options, fuse
 from ..fusion.options import OptionsBeyondWeights, as_weights
 from ..views import SingleView, as_views
+from .folds import check_disjoint, check_unseen
 from .inference import Inference, Predictions, Sources, fuse_or_keep
 from .runs import Errors
 
@@ -51,7 +52,7 @@ def _joined(
 
     sources = [aligned(source, indices) for indices, own in runs for source in own]
     # The others ran on what the first learner's items stand for, so only it knows the items and their ids.
-    unnamed = [one.with_catalog(replace(one.catalog, items=None, image_ids=None)) for one in sources[1:]]
+    unnamed = [one.with_catalog(replace(one.catalog, items=None, image_ids=None, files=None)) for one in sources[1:]]
     catalog = replace(common_catalog([sources[0], *unnamed]), skipped=skipped)
     if targs is not None:
         targs = aligned(targs, runs[0][0])
@@ -69,6 +70,8 @@ def ensemble_preds(
     The arguments are those of `ensemble_wbf`.
     """
     per_learner = _views_per_learner(learners, views)
+    if items is None:
+        check_unseen(learners)
     items = list(items) if isinstance(items, Iterator) else items
     runs: list[tuple[list[int], list[DetectionSet]]] = []
     skipped: dict[int, Skipped] = {}
@@ -86,6 +89,26 @@ def ensemble_preds(
     return _joined(runs, targs, tuple(skipped[index] for index in sorted(skipped)))
 
 
+def oof_preds(
+    learners: Sequence[Learner], views: Iterable[SingleView] | None = None, errors: Errors = "raise"
+) -> Sources:
+    """Out-of-fold predictions: `tta_preds` of each learner on its own validation set, joined as `(sources, targs)`.
+
+    Every image is predicted by a model that did not train on it, so a score of these is a fair one for the folds.
+    `views` and `errors` are those of `tta_wbf`.
+    """
+    per_learner = _views_per_learner(learners, as_views(views))
+    check_disjoint(learners)
+    sources: list[DetectionSet] = []
+    targs = None
+    for learn, own_views in zip(learners, per_learner):
+        outcome, (own_sources, own_targs) = Inference(learn, views=own_views).run_all(errors)
+        targs = own_targs if targs is None or own_targs is None else targs + own_targs
+        sources = [earlier + own for earlier, own in zip(sources, own_sources)] if sources else own_sources
+        outcome.deliver((sources, targs))
+    return sources, targs
+
+
 @delegates(fuse, but=["sources"])
 def ensemble_wbf(
     learners: Sequence[Learner],
@@ -101,7 +124,8 @@ def ensemble_wbf(
 
     Args:
         learners: The learners. The result has the first one's vocab, followed by the classes that the others add.
-        items: The images. By default, the first learner's validation set, which gives `targs` too.
+        items: The images. By default, the first learner's validation set, which gives `targs` too. That is refused if
+            another learner trains on some of it, as another fold does.
         views: The views for all, or a list with a `Views` for each learner.
         weights: One for each learner, divided among its views; or one for each source of `ensemble_preds`, as
             `tune_fusion` gives them. By default the learners count equally.

@@ -8,17 +8,21 @@ from typing import NamedTuple
 from fastai.learner import Learner
 from fastai.torch_core import get_model
 
-from ..adapters import Decode, Detector, InputSpec, Stats, adapt
+from ..adapters import Classes, Decode, Detector, InputSpec, Preprocessing, Stats, adapt
+from ..data.fitting import fit_loader
 from ..data.internals import Loader
 from ..data.items import Items
 from ..data.labelling import Labelling, vocab_in
+from ..data.reading import check_depth
 from ..data.source import OpenedImages, scaler_of
 from ..detections import Detections, DetectionSet
 from ..detections.catalog import Catalog, Picked, Skipped
 from ..fusion import FuseOptions, fuse
 from ..tta.boxes import BoxReducer, ViewBoxes
 from ..views import SingleView, as_views
-from .runs import LearnerRun, Outcome, pick_data
+from .batches import normalizers_of
+from .cautions import warn_of_cap, warn_of_unknown_classes
+from .runs import Errors, LearnerRun, Outcome, pick_data
 
 Sources = tuple[list[DetectionSet], DetectionSet | None]
 """One set of predictions per view, and the truth if there is any."""
@@ -28,11 +32,13 @@ Predictions = tuple[DetectionSet, DetectionSet | None]
 class DetectorSettings(NamedTuple):
     """What `detection_learner` was told of its model."""
 
-    classes: list[str] | None = None
+    classes: Classes | None = None
     decode: Decode | None = None
     stats: Stats | None = None
     stride: int | None = None
     fixed_size: bool = False
+    preprocessing: Preprocessing | None = None
+    """The model's own, as it was when the learner was made."""
 
 
 def _settings_of(learn: Learner) -> DetectorSettings | None:
@@ -45,14 +51,29 @@ def detector_of(learn: Learner, decode: Decode | None = None) -> Detector:
     return adapt(get_model(learn.model), vocab_in(learn.dls), decode or settings.decode, settings.classes)
 
 
-def input_of(learn: Learner, detector: Detector) -> InputSpec:
-    """The adapter's input, with what `detection_learner` was told. Any other learner's is normalised by its loader."""
+def only_predicts(learn: Learner) -> bool:
+    """Whether a learner has no loss, or only the one that fastai guesses from its blocks, which cannot take boxes."""
+    return not callable(learn.loss_func) or learn.loss_func is getattr(learn.dls.train_ds, "loss_func", None)
+
+
+def input_of(learn: Learner, detector: Detector, loader: Loader) -> InputSpec:
+    """The model's own input, with what `detection_learner` was told.
+
+    Any other learner that can train does so on its loader's batches as they are, so those are its input.
+    """
     spec, told = detector.input, _settings_of(learn)
-    if told is None:
+    if told is None and not only_predicts(learn):
         return replace(spec, stats=None)
-    is_fixed = told.fixed_size or spec.takes_loader_size_only
+    if told is None:
+        stats, sizing = detector.preprocessing()
+        return replace(spec, stats=None if normalizers_of(loader) else stats, sizing=spec.sizing or sizing)
+    own = told.preprocessing or Preprocessing()
     return replace(
-        spec, stats=told.stats or spec.stats, stride=told.stride or spec.stride, takes_loader_size_only=is_fixed
+        spec,
+        stats=told.stats or own.stats or spec.stats,
+        stride=told.stride or spec.stride,
+        takes_loader_size_only=told.fixed_size,
+        sizing=spec.sizing or (None if told.fixed_size else own.sizing),
     )
 
 
@@ -79,25 +100,29 @@ class Inference:
         decode: Decode | None = None,
     ) -> None:
         loader, dataset = pick_data(learn, ds_idx, dl, items)
+        check_depth(dataset)
         self.detector, self.views = detector_of(learn, decode), as_views(views)
-        relatives = [getattr(one, "dataset", None) for one in (loader, learn.dls[0])]
+        relatives = [getattr(one, "dataset", None) for one in (loader, *getattr(learn.dls, "loaders", ()))]
         self.labelling = Labelling(dataset, self.detector.vocab, relatives, scaler_of(loader))
-        spec = input_of(learn, self.detector)
+        loader, spec, _ = fit_loader(loader, input_of(learn, self.detector, loader), is_padded=False)
         self.run = LearnerRun(learn, loader, dataset, self.views, self.detector, spec, BoxReducer, self.labelling)
 
     def _catalog(self, outcome: Outcome[ViewBoxes, Detections]) -> Catalog:
         source, labelling, indices = self.run.source, self.labelling, [index for index, _ in outcome.finished]
         items = None if source.items is None else [source.items[index] for index in indices]
         skipped = [Skipped(source.items[index] if source.items else index, why) for index, why in outcome.skipped]
-        return Catalog(
+        catalog = Catalog(
             [image.size for _, image in outcome.finished],
             items,
-            None if items is None else labelling.image_ids(items),
-            labelling.vocab,
-            labelling.category_ids(),
+            vocab=labelling.vocab,
+            category_ids=labelling.category_ids(),
             images=Picked(OpenedImages(source.dataset), indices),
             skipped=tuple(skipped),
         )
+        files = [source.files[index] for index in indices] if source.files else []
+        if any(files) and files != catalog.image_files():
+            catalog = replace(catalog, files=files)
+        return replace(catalog, image_ids=labelling.image_ids(catalog.image_files() or [None] * len(indices)))
 
     def as_sets(self, outcome: Outcome[ViewBoxes, Detections]) -> Sources:
         """The finished images of a run, in their order."""
@@ -118,6 +143,16 @@ class Inference:
         ]
         truths = [image.truth for image in images if image.truth is not None]
         return sources, DetectionSet(truths).with_catalog(catalog) if truths and len(truths) == len(images) else None
+
+    def run_all(self, errors: Errors) -> tuple[Outcome[ViewBoxes, Detections], Sources]:
+        """The outcome for all the images and its sets, with a warning where the model could not score in full."""
+        outcome = self.run.run_all(errors)
+        sources, targs = self.as_sets(outcome)
+        if targs is not None:
+            warn_of_unknown_classes(self.detector, sources[0], targs)
+            if all(view.tile is None for view in self.views):
+                warn_of_cap(self.detector, targs)
+        return outcome, (sources, targs)
 
     def sources_of(self, indices: Iterable[int]) -> Sources:
         """The sources of some images, on this rank alone."""

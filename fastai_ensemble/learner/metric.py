@@ -1,6 +1,7 @@
 """Mean average precision as a fastai metric."""
 
 from dataclasses import fields
+from itertools import repeat
 
 from fastai.learner import Learner, Metric
 
@@ -8,11 +9,16 @@ from ..adapters import InvalidOutput
 from ..data.internals import count_unpadded, is_sharded
 from ..data.labelling import vocab_in
 from ..detections import Detections, DetectionSet
-from ..detections.evaluation import MAX_DETS, MeanAPResult, has_objects, mean_ap
+from ..detections.evaluation import MeanAPResult, has_objects, mean_ap
+from ..detections.ids import complete_ids
 from ..distributed import gather
+from ..formats.json_files import Id
+from ..formats.paths import File
 from .batches import batch_targets, label_table
 from .inference import detector_of
 
+_Image = tuple[Detections, Detections, File | None, Id | None]
+"""The predictions and the truth, the file and the id."""
 _FIGURES = [field.name for field in fields(MeanAPResult) if field.type is float]
 
 
@@ -33,17 +39,17 @@ class MeanAP(Metric):
 
     Args:
         figure: Another field of `mean_ap`'s result to report, such as `'ap50'`. It names the metric too.
-        max_dets: The number of boxes scored per image and class.
+        max_dets: The number of boxes scored per image and class, as in `mean_ap`.
     """
 
-    def __init__(self, figure: str = "map", max_dets: int = MAX_DETS) -> None:
+    def __init__(self, figure: str = "map", max_dets: int | None = None) -> None:
         if figure not in _FIGURES:
             raise ValueError(f"`figure` is {figure!r}; pass one of {_FIGURES}")
         self.figure, self.max_dets = figure, max_dets
         self.reset()
 
     def reset(self) -> None:
-        self._pairs: list[tuple[Detections, Detections]] = []
+        self._pairs: list[_Image] = []
         self._is_partial = False
 
     def accumulate(self, learn: Learner) -> None:
@@ -51,13 +57,20 @@ class MeanAP(Metric):
             return
         preds, targs = (learn.pred, learn.y) if isinstance(learn.pred, DetectionSet) else _in_batch_pixels(learn)
         self._is_partial = is_sharded(learn.dl)
-        self._pairs += list(zip(preds, targs))[: count_unpadded(learn.dl, len(preds))]
+        files, ids = targs.catalog.image_files() or repeat(None), targs.catalog.image_ids or repeat(None)
+        self._pairs += list(zip(preds, targs, files, ids))[: count_unpadded(learn.dl, len(preds))]
 
     @property
     def value(self) -> float | None:
         if self._is_partial:
             self._pairs, self._is_partial = [pair for shard in gather(self._pairs) for pair in shard], False
-        preds, targs = (DetectionSet(pair[side] for pair in self._pairs) for side in (0, 1))
+        if not self._pairs:
+            return None
+        found, truths, files, listed = zip(*self._pairs)
+        preds, targs = (
+            DetectionSet(found),
+            DetectionSet(truths, image_ids=complete_ids(files, listed)),
+        )  # Ids order ties.
         return getattr(mean_ap(preds, targs, self.max_dets), self.figure) if has_objects(targs) else None
 
     @property

@@ -30,9 +30,8 @@ def tta_preds(
 
     The arguments are those of `tta_wbf`. Pass the sources to `fuse`, `tune_fusion` or `compare_fusion`.
     """
-    inference = Inference(self, ds_idx, dl, items, views, decode)
-    outcome = inference.run.run_all(errors)
-    return outcome.deliver(inference.as_sets(outcome))
+    outcome, found = Inference(self, ds_idx, dl, items, views, decode).run_all(errors)
+    return outcome.deliver(found)
 
 
 @patch
@@ -63,6 +62,5 @@ def tta_wbf(
     """
     views = as_views(views)
     check_options(len(views), **kwargs)
-    inference = Inference(self, ds_idx, dl, items, views, decode)
-    outcome = inference.run.run_all(errors)
-    return outcome.deliver(fuse_or_keep(*inference.as_sets(outcome), kwargs))
+    outcome, found = Inference(self, ds_idx, dl, items, views, decode).run_all(errors)
+    return outcome.deliver(fuse_or_keep(*found, kwargs))

@@ -15,7 +15,7 @@ from ..adapters import Adapter, InputSpec
 from ..data.internals import Loader, autocast_dtype, has_callback, unsharded
 from ..data.items import Items, check_files_exist, new_dataset
 from ..data.source import LoaderSource, TruthReader
-from ..distributed import any_failure, gather, own_shard, world_size
+from ..distributed import any_failure, failing_together, gather, own_shard, world_size
 from ..geometry import Size
 from ..tta import Finished, Reducer, Runner
 from ..views import SingleView
@@ -128,19 +128,11 @@ class LearnerRun(Generic[Output, Result, Truth]):
         if errors not in ("raise", "skip"):
             raise ValueError(f"`errors` is {errors!r}; pass 'raise' or 'skip'")
         if errors == "raise":
-            self._check_files()
+            with failing_together():
+                check_files_exist(self.source.files or ())
         own = self._run(own_shard(len(self.source)), errors, is_whole_run=True)
         if isinstance(own.error, Exception | None):  # After Ctrl-C, wait for no other rank.
             own.error, ranks = any_failure(own.error), gather((own.finished, own.skipped))
             own.finished = [image for finished, _ in ranks for image in finished]
             own.skipped = [image for _, skipped in ranks for image in skipped]
         return own
-
-    def _check_files(self) -> None:
-        error = None
-        try:
-            check_files_exist(self.source.dataset)
-        except Exception as caught:
-            error = caught
-        if error := any_failure(error):
-            raise error

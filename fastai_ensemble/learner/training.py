@@ -8,9 +8,14 @@ from fastai.vision.augment import DihedralItem, FlipItem, RandomResizedCropGPU
 from torch import Tensor, nn
 
 from ..adapters import Detector, adapt
+from ..adapters.probe import probe
+from ..data.fitting import fit_loader
 from ..data.internals import Loader, transforms_of, unsharded
 from ..data.labelling import vocab_in
-from .batches import batch_targets, label_table, renormalizer
+from ..modes import modes_restored
+from ..tta import size_of
+from ..tta.scaling import pad_batch
+from .batches import batch_targets, black_pixel, boxes_after_padding, label_table, renormalizer
 from .inference import detector_of, input_of
 
 
@@ -26,9 +31,16 @@ def no_loss(like: Tensor) -> Tensor:
 
 def backbone_and_head(model: nn.Module) -> list[list[nn.Parameter]]:
     """The parameter groups for `freeze` and for discriminative learning rates."""
-    backbone = adapt(model, None).backbone()
+    detector = adapt(model, None, decode=lambda *_: [])
+    for constant in detector.constants():
+        constant.requires_grad_(False)
+    backbone = detector.backbone()
     early = set() if backbone is None else set(backbone.parameters())
-    groups = [[one for one in model.parameters() if (one in early) == wanted] for wanted in (True, False)]
+    # `unfreeze` would train whatever is in a group, so what is fixed outside the backbone stays out, as in fastai.
+    groups = [
+        [one for one in model.parameters() if one in early],
+        [one for one in model.parameters() if one not in early and one.requires_grad],
+    ]
     return [group for group in groups if group]
 
 
@@ -45,10 +57,10 @@ def _check_transforms(loader: Loader) -> None:
 
 
 class DetectionCallback(Callback):
-    """Hands the model its images, normalised once, and its targets, and takes the loss from its output."""
+    """Hands the model its images and targets in the form that it expects, and takes the loss from its output."""
 
     order = 9.5  # After `CastToTensor`, and before `MixedPrecision` casts an output that holds more than tensors.
-    _stateattrs = ("detector", "contexts", "renormalize", "classes")
+    _stateattrs = ("detector", "contexts", "fitted", "renormalize", "classes")
     detector: Detector
 
     def _init_state(self) -> None:
@@ -60,7 +72,8 @@ class DetectionCallback(Callback):
     def _begin_pass(self) -> None:
         self.contexts.close()
         self.detector = detector = detector_of(self.learn)
-        self.renormalize = renormalizer(unsharded(self.dl), input_of(self.learn, detector).stats)
+        self.fitted = fit_loader(self.dl, input_of(self.learn, detector, unsharded(self.dl)), is_padded=True)
+        self.learn.dl, self.renormalize = self.fitted.loader, renormalizer(unsharded(self.dl), self.fitted.spec.stats)
         classes = label_table(detector.vocab, vocab_in(self.dl), detector.class_of_label())
         self.classes = None if classes is None else classes.to(next(self.model.parameters()).device)
 
@@ -76,16 +89,38 @@ class DetectionCallback(Callback):
                 f"{type(detector.model).__name__} gives no loss as torchvision's and transformers' detectors do; "
                 "to train it, pass `loss_func=`, a function of its output and the batch's boxes and labels"
             )
-        known = detector.known_labels(detector.label_of_class)
-        if known is not None:
-            missing = [name for label, name in enumerate(detector.vocab or ()) if label and label not in known]
-            raise ValueError(f"the model has no output for the classes {missing}; give it a new head to train on them")
+        if unmatched := detector.describe_unmatched():
+            raise ValueError(f"{unmatched}. To train on them, give it a new head")
 
     def _computes_loss(self) -> bool:
         return self.loss_func is model_loss and self.detector.has_loss and bool(self.yb)
 
+    def _sized(self, images: Tensor) -> Tensor:
+        """The batch at a size that the model takes, with the learner's boxes to match."""
+        _, spec, is_resized = self.fitted
+        if spec.resizes_inside:
+            if is_resized:
+                self.contexts.enter_context(self.detector.sized_input_mode(images))
+            return images
+        if spec.sizing is not None and not is_resized:
+            images = spec.sizing.resize(images)
+        if spec.stride is None and not spec.takes_loader_size_only:
+            with modes_restored(self.detector.model), torch.no_grad():
+                self.detector.model.eval()
+                spec = probe(self.detector, spec, images)
+            self.fitted = self.fitted._replace(spec=spec)
+        size = size_of(images)
+        padded = spec.only_size(size) or spec.padded(size)
+        if padded != size and self.yb:
+            self.learn.yb = boxes_after_padding(self.yb[0], size, padded), *self.yb[1:]
+
+        def black() -> Tensor:
+            return self.renormalize(black_pixel(unsharded(self.dl), images)) * (not spec.pads_with_mean)
+
+        return pad_batch(images, padded, black)
+
     def before_batch(self) -> None:
-        images = self.renormalize(self.xb[0])
+        images = self._sized(self.renormalize(self.xb[0]))
         self.learn.xb = (images,)
         if not self._computes_loss():
             return

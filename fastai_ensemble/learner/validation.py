@@ -1,6 +1,7 @@
 """Callbacks that show a learner's metrics the detections and targets of the original images."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Unpack
 
 from fastai.callback.core import Callback
@@ -11,10 +12,10 @@ from fastcore.meta import delegates
 from ..adapters import Decode
 from ..data.internals import has_callback, is_sharded, shard_start
 from ..detections import DetectionSet
-from ..distributed import any_failure
+from ..distributed import failing_together
 from ..fusion import FuseOptions, check_options, fuse
 from ..views import SingleView, as_views
-from .inference import Inference
+from .inference import Inference, only_predicts
 from .training import no_loss
 
 
@@ -40,15 +41,9 @@ class _OriginalPixels(Callback):
         self.n_done = 0
 
     def after_batch(self) -> None:
-        if not self.is_needed():
-            return
-        error = None
-        try:
-            self._replace_batch()
-        except Exception as caught:
-            error = caught
-        if error := any_failure(error) if is_sharded(self.dl) else error:
-            raise error
+        if self.is_needed():
+            with failing_together() if is_sharded(self.dl) else nullcontext():
+                self._replace_batch()
 
     def _replace_batch(self) -> None:
         if self.inference is None:
@@ -84,8 +79,7 @@ class WBFCallback(_OriginalPixels):
         return fuse(sources, **self.fusion)
 
     def after_pred(self) -> None:
-        # A learner made only to predict has the loss that fastai guesses from its blocks, which cannot take boxes.
-        if not callable(self.loss_func) or self.loss_func is getattr(self.dls.train_ds, "loss_func", None):
+        if only_predicts(self.learn):
             self.learn.yb, self.learn.loss = (), no_loss(self.xb[0])
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..detections import Detections, DetectionSet
-from ..detections.alignment import common_catalog
+from ..detections.alignment import common_catalog, in_one_order
 from ..detections.vocab import first_class
 from ..formats.images import open_upright
 from ..geometry import Size
@@ -132,15 +132,15 @@ def _show_columns(
     min_score: float,
 ) -> None:
     """A panel for each of the first images and each of `columns`."""
-    sets, names = [*columns.values(), *([] if targs is None else [targs])], [*columns, "`targs`"]
+    sets, names = in_one_order([*columns.values(), *([] if targs is None else [targs])]), [*columns, "`targs`"]
     catalog = common_catalog(sets, [name or "the predictions" for name in names])
     images = sets[0].with_catalog(catalog)[: max(0, max_n)]
     aspect = max((size[1] / size[0] for size in images.catalog.sizes if size), default=1)
     axes = axes_grid(len(images) * len(columns), ncols, figsize, aspect)
     panels = iter(axes)
     for index in range(len(images)):
-        image, truth = _image_of(images, index), None if targs is None else targs[index]
-        for name, preds in columns.items():
+        image, truth = _image_of(images, index), None if targs is None else sets[-1][index]
+        for name, preds in zip(columns, sets):
             title = f"{_title_of(images, index)} {name}".strip()
             show_detections(preds[index], image, next(panels), truth, min_score, title=title)
 

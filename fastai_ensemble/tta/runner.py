@@ -128,7 +128,8 @@ class Runner(Generic[Output, Result, Truth]):
         @cache
         def black() -> Tensor:
             blank = torch.zeros(1, *stack.shape[1:], dtype=stack.dtype).as_subclass(kind)
-            return self.source.to_input(blank, first.loader_size).pixels[..., :1, :1].nan_to_num()
+            pixel = self.source.to_input(blank, first.loader_size).pixels[..., :1, :1].nan_to_num()
+            return torch.zeros_like(pixel) if self.spec.pads_with_mean else pixel
 
         batch = self.source.to_input(stack.as_subclass(kind), first.loader_size)
         shifts = np.stack([affine(shift=crop.window[:2]) for crop in crops])

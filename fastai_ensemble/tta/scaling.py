@@ -23,7 +23,8 @@ class ScaledBatch(NamedTuple):
     is_whole: bool
 
 
-def _pad(images: Tensor, size: Size, black: Callable[[], Tensor]) -> Tensor:
+def pad_batch(images: Tensor, size: Size, black: Callable[[], Tensor]) -> Tensor:
+    """`images` grown to `size` at the right and bottom with `black()`, a `[1, C, 1, 1]` pixel."""
     width, height = size_of(images)
     if (width, height) == size:
         return images
@@ -35,7 +36,7 @@ def _pad(images: Tensor, size: Size, black: Callable[[], Tensor]) -> Tensor:
 def scale_batch(
     batch: MappedImage[Tensor], scale: float, rot90: bool, spec: InputSpec, black: Callable[[], Tensor]
 ) -> list[ScaledBatch]:
-    """`batch` magnified as the model would and by `scale`, and padded with `black()`, a `[1, C, 1, 1]` pixel.
+    """`batch` magnified as the model would and by `scale`, and padded with `black()`.
 
     For a model of one size, scale 1 is at most what fits whole, and a larger scale takes overlapping windows.
     `rot90` says that the result will be turned.
@@ -48,10 +49,13 @@ def scale_batch(
     # Rounded down, as torchvision does, so that scale 1 is its plain inference.
     scaled = max(1, int(width * fit * scale + 1e-6)), max(1, int(height * fit * scale + 1e-6))
     if scaled != size:
-        images = F.interpolate(images, (scaled[1], scaled[0]), mode="bilinear", antialias=fit * scale < 0.5)
+        antialias = fit * scale < 0.5 or (min(zoom) < 1 and not spec.resizes_inside)
+        images = F.interpolate(images, (scaled[1], scaled[0]), mode="bilinear", antialias=antialias)
     padded, unscale = only or spec.padded(scaled), stretch(scaled, size)
     cuts = windows(scaled, padded, _WINDOW_OVERLAP)
     return [
-        ScaledBatch(_pad(images[..., y1:y2, x1:x2], padded, black), unscale @ affine(shift=(x1, y1)), len(cuts) == 1)
+        ScaledBatch(
+            pad_batch(images[..., y1:y2, x1:x2], padded, black), unscale @ affine(shift=(x1, y1)), len(cuts) == 1
+        )
         for x1, y1, x2, y2 in cuts
     ]

@@ -11,7 +11,6 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..detections import DetectionSet
-from ..detections.evaluation import MAX_DETS
 from ..fusion import fuse
 from ..fusion.options import OptionsBeyondWeights
 from ..plotting.axes import PALETTE, Figsize, axes_or_new
@@ -75,7 +74,7 @@ def view_budget(
     sources: Iterable[DetectionSet],
     targs: DetectionSet,
     views: Iterable[SingleView] | None = None,
-    max_dets: int = MAX_DETS,
+    max_dets: int | None = None,
     **fusion: Unpack[OptionsBeyondWeights],
 ) -> ViewBudget:
     """Find the best views for each number of forward passes, by adding the one that gains most for its passes.

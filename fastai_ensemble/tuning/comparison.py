@@ -8,7 +8,6 @@ import pandas as pd
 
 from ..detections import DetectionSet
 from ..detections.alignment import source_names
-from ..detections.evaluation import MAX_DETS
 from ..fusion import METHODS, FuseOptions, fuse
 from .scoring import Scorer, as_sources
 
@@ -28,7 +27,7 @@ def compare_fusion(
     baseline: int | None = None,
     n_resamples: int = 300,
     seed: int = 0,
-    max_dets: int = MAX_DETS,
+    max_dets: int | None = None,
 ) -> pd.DataFrame:
     """A table of each source alone and each fusion: mAP, AP50, AP75, the gain in mAP, and the milliseconds to fuse.
 

@@ -11,7 +11,6 @@ import numpy as np
 from fastprogress.fastprogress import progress_bar
 
 from ..detections import DetectionSet
-from ..detections.evaluation import MAX_DETS
 from ..fusion import fuse
 from .scoring import METRICS, Scorer, as_sources
 
@@ -106,7 +105,7 @@ def tune_fusion(
     score_thr: float = 0.5,
     n_folds: int = 5,
     seed: int = 0,
-    max_dets: int = MAX_DETS,
+    max_dets: int | None = None,
 ) -> TunedFusion:
     """Search the fusion method, its settings and the source weights. Use it as `fuse(sources, **result.params)`.
 

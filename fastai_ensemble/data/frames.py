@@ -1,0 +1,83 @@
+"""Putting true boxes into the upright picture, whether they were drawn on that or on a photo's stored pixels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ..detections import Detections, DetectionSet
+from ..formats.images import Header, read_header
+from ..geometry import Size, map_boxes
+
+Frame = Literal["upright", "stored"]
+_OVERHANG = 1.05
+_STATE_IT = "pass `frame='upright'` if they were drawn as a viewer shows the photos, or else `frame='stored'`"
+
+
+def header_of(file: Path) -> Header:
+    """The header of an annotated image, or an error that names it."""
+    try:
+        return read_header(file)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"the annotations name {file}, which does not exist; check `image_folder`") from None
+    except (OSError, SyntaxError) as error:
+        raise OSError(f"cannot read the image {file}: {error}") from error
+
+
+def _check_size(file: Path, stated: Size | None, header: Header) -> None:
+    if stated is not None and stated not in (header.size, header.stored_size):
+        raise ValueError(
+            f"the annotations say {file.name} is {stated[0]}×{stated[1]}, but it is {header.size[0]}×{header.size[1]}, "
+            "so its boxes may not fit it. Rescale the boxes if the image was resized, and correct the size"
+        )
+
+
+def _evident_frame(file: Path, truth: Detections, header: Header) -> Frame | None:
+    """What a photo's stated size and its boxes show. They can only where its two frames differ in shape."""
+    if header.size == header.stored_size:
+        return None
+    sizes: dict[Frame, Size] = {"upright": header.size, "stored": header.stored_size}
+    reach = truth.columns.boxes[:, 2:].max(0, initial=0)
+    fitting = [frame for frame, size in sizes.items() if (reach <= np.multiply(size, _OVERHANG)).all()]
+    stated = next((frame for frame, size in sizes.items() if size == truth.size), None)
+    if stated is not None and fitting and stated not in fitting:
+        raise ValueError(
+            f"the stated size of {file.name} is the {stated} one, but its boxes fit the other; {_STATE_IT}"
+        )
+    return stated or (fitting[0] if len(fitting) == 1 else None)
+
+
+def _frames(files: Sequence[Path], truth: DetectionSet, turned: dict[int, Header]) -> dict[int, Frame]:
+    """The frame of each turned photo: its own evident one, or else that of the others."""
+    evident = {image: _evident_frame(files[image], truth[image], header) for image, header in turned.items()}
+    example = {frame: files[image].name for image, frame in evident.items() if frame is not None}
+    unsure = next((files[image].name for image, frame in evident.items() if frame is None and len(truth[image])), None)
+    if len(example) > 1 and unsure is not None:
+        raise ValueError(
+            f"the boxes of {example['upright']} were drawn on the upright picture and those of {example['stored']} on "
+            f"the stored pixels, so those of {unsure} may be either; {_STATE_IT}"
+        )
+    return {image: frame or next(iter(example), "upright") for image, frame in evident.items()}
+
+
+def in_upright_frame(
+    truth: DetectionSet, files: Sequence[Path], headers: Sequence[Header], frame: Frame | None
+) -> DetectionSet:
+    """`truth` in the pixels and with the sizes of its upright images. `frame` says what it was drawn on."""
+    if frame not in (None, "upright", "stored"):
+        raise ValueError(f"`frame` is {frame!r}; {_STATE_IT}")
+    for file, stated, header in zip(files, truth.catalog.sizes, headers):
+        _check_size(file, stated, header)
+    turned = {image: header for image, header in enumerate(headers) if header.turn is not None}
+    frames, boxes = (
+        _frames(files, truth, turned) if frame is None else dict.fromkeys(turned, frame),
+        truth.columns.boxes.copy(),
+    )
+    for image, (stored_size, turn, _) in turned.items():
+        if turn is not None and frames[image] == "stored":
+            rows = slice(*truth.offsets[image : image + 2])
+            boxes[rows] = map_boxes(boxes[rows], np.linalg.inv(turn.unorient(stored_size)))
+    catalog = replace(truth.catalog, sizes=[header.size for header in headers])
+    return DetectionSet.wrap(truth.columns._replace(boxes=boxes), truth.offsets, catalog)

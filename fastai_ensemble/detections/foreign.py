@@ -1,0 +1,132 @@
+"""Finding the images and the classes that another framework's results mean."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ..formats.json_files import Id, id_key, naming
+from ..formats.paths import File, FileIndex, as_posix, stem_of
+from ..formats.results import Results
+from . import checks
+from .catalog import Catalog
+from .ids import number_key, sort_key
+from .vocab import BACKGROUND, first_class, match_names
+
+By = Literal["id", "file", "position"]
+ClassNames = Sequence[str] | Mapping[Id, str]
+"""The name of each `category_id`."""
+Reading = dict[Id, int]
+"""The position that each id in a file stands for, or -1."""
+
+
+def read_ids(ids: Sequence[Id], known: Sequence[Id | None]) -> Reading:
+    """Where `ids` stand in `known`."""
+    position_of_key = {id_key(value): position for position, value in enumerate(known) if value is not None}
+    return {value: position_of_key.get(id_key(value), -1) for value in set(ids)}
+
+
+def positions_in(reading: Reading, ids: Sequence[Id], explain: Callable[[int], str]) -> np.ndarray:
+    """The position for each record. `explain(record)` tells of the first that has none."""
+    positions = np.array([reading[value] for value in ids], np.int64)
+    if (positions < 0).any():
+        raise ValueError(explain(int(positions.argmin())))
+    return positions
+
+
+def _read_as_files(results: Results, files: list[File | None]) -> Reading:
+    """By each record's `file_name`, or else by its id taken for a file's name or stem."""
+    by_name = FileIndex(files)
+    by_stem = FileIndex(None if file is None else os.path.splitext(as_posix(file))[0] for file in files)
+    by_number = FileIndex(None if file is None else number_key(stem_of(file)) for file in files)
+
+    def position(value: Id) -> int:
+        name = results.file_names.get(value) or id_key(value)
+        found = by_name.find(name) or by_stem.find(name) or by_number.find(number_key(name))
+        return found[0] if len(found) == 1 else -1
+
+    reading = {value: position(value) for value in set(results.image_ids)}
+    # Two files of one name, of which the set has one, cannot both be it.
+    claims = Counter({results.file_names.get(value) or id_key(value): own for value, own in reading.items()}.values())
+    return {value: own if claims[own] == 1 else -1 for value, own in reading.items()}
+
+
+def _images_like(results: Results, like: Catalog, by: By | None, path: Path) -> np.ndarray:
+    ids, files = results.image_ids, like.image_files()
+    readings: dict[str, Reading] = {}
+    if like.image_ids is not None and (by == "id" or (by is None and not (files and results.file_names))):
+        readings["id"] = read_ids(ids, like.image_ids)
+    if files and by in ("file", None):
+        readings["file"] = _read_as_files(results, files)
+    if by == "position" or (by is None and not readings):
+        readings["position"] = read_ids(ids, range(len(like.sizes)))
+    if not readings:
+        raise ValueError(f"`by` is {by!r}; pass 'position', or 'id' or 'file' if `like` knows its images' ids or files")
+    fitting = [reading for reading in readings.values() if -1 not in reading.values()]
+    if len(fitting) > 1 and fitting[0] != fitting[1]:
+        example = next(value for value in ids if fitting[0][value] != fitting[1][value])
+        raise ValueError(
+            f"{path}: the image_id {example!r} is the id of one image and the file's stem of another, and all fit "
+            "both ways; pass `by='id'`, or `by='file'` for results that go by stems, as Ultralytics' do"
+        )
+    best = min(readings.values(), key=lambda reading: list(reading.values()).count(-1))
+
+    def explain(record: int) -> str:
+        name = results.file_names.get(ids[record])
+        return (
+            f"{path}: record {record} has the image_id {ids[record]!r}, {f'of {name}, ' * bool(name)}which is no one "
+            f"image of the data set by {' or '.join(readings)}; pass as `like` a set with all the file's images, "
+            "or say what the ids are with `by='id'`, `'file'` or `'position'`"
+        )
+
+    return positions_in(best, ids, explain)
+
+
+def _labels_like(results: Results, like: Catalog, names: Mapping[Id, str], path: Path) -> np.ndarray:
+    ids, vocab = results.category_ids, like.vocab
+    if vocab is None:
+        with naming(f"{path} needs `like`, a set that knows the categories"):
+            return checks.as_labels(ids, len(ids), "category_id")
+    name_of_key = {id_key(value): name for value, name in names.items()}
+    reading = read_ids(ids, [] if names else like.category_ids or range(len(vocab)))
+    unknown = [value for value, label in reading.items() if label < 0]
+    texts = [name_of_key.get(id_key(value), value if isinstance(value, str) else BACKGROUND) for value in unknown]
+    reading |= zip(unknown, match_names(texts, vocab))
+
+    def explain(record: int) -> str:
+        name = name_of_key.get(id_key(ids[record]))
+        return (
+            f"{path}: record {record} has the category_id {ids[record]!r}, {f'{name!r}, ' * bool(name)}which is no "
+            "class of the data set; pass `classes=`, a list or a dict with the vocab's name for each of the file's ids"
+        )
+
+    return positions_in(
+        {value: -1 if own < first_class(vocab) else own for value, own in reading.items()}, ids, explain
+    )
+
+
+def _own_catalog(results: Results, names: Mapping[Id, str]) -> Catalog:
+    """All that the file itself tells."""
+    ids = sorted({id_key(value): value for value in (*results.image_ids, *results.file_names)}.values(), key=sort_key)
+    files: list[object] = [Path(results.file_names[value]) for value in ids if value in results.file_names]
+    catalog = Catalog([None] * len(ids), files if files and len(files) == len(ids) else None, ids)
+    if not names:
+        return replace(catalog, has_raw_ids=True)
+    id_of_name = {BACKGROUND: None} | {name: value for value, name in names.items()}
+    return replace(catalog, vocab=list(id_of_name), category_ids=list(id_of_name.values()))
+
+
+def match_results(
+    results: Results, like: Catalog | None, by: By | None, classes: ClassNames | None, path: Path
+) -> tuple[Catalog, np.ndarray, np.ndarray]:
+    """The catalog of the records, which is that of `like` if there is one, and each record's image and label in it."""
+    names = results.class_names
+    if classes is not None:
+        names = classes if isinstance(classes, Mapping) else dict(enumerate(classes))
+    catalog = _own_catalog(results, names) if like is None else replace(like, known_labels=None, view=None, skipped=())
+    images = _images_like(results, catalog, "id" if like is None else by, path)
+    return catalog, images, _labels_like(results, catalog, names, path)

@@ -1,0 +1,55 @@
+"""The id that an image goes by in a results file: its data set's, or else one made from its file's name."""
+
+from collections.abc import Iterable, Sequence
+from os.path import realpath
+
+from ..formats.json_files import Id, id_key
+from ..formats.paths import File, as_posix, name_of, stem_of
+from .catalog import Catalog
+
+
+def number_key(value: Id) -> str:
+    """An `id_key` under which `'007'` is 7 too, as it is to tools that turn a file's stem into a number."""
+    key = id_key(value)
+    return key.lstrip("0") or "0" if key.isdecimal() else key
+
+
+def _is_same_file(first: str | None, other: str | None) -> bool:
+    return first == other or (first is not None and other is not None and realpath(first) == realpath(other))
+
+
+def complete_ids(files: Sequence[File | None], listed: Sequence[Id | None], taken: Iterable[Id] = ()) -> list[Id]:
+    """`listed`, with an id for each image that has none, or whose id is an earlier file's.
+
+    That is the first of its stem, its name and its path that is no other image's and not `taken`.
+    """
+    paths = [None if file is None else as_posix(file) for file in files]
+    owner_of_id: dict[str, str | None] = {}
+    ids = list(listed)
+    for image, (own, path) in enumerate(zip(listed, paths)):
+        if own is not None and not _is_same_file(owner_of_id.setdefault(id_key(own), path), path):
+            ids[image] = None
+    reserved = {number_key(own) for own in (*taken, *ids) if own is not None}
+    for spell in (stem_of, name_of, as_posix):
+        spelled = {image: spell(path) for image, path in enumerate(paths) if path is not None and ids[image] is None}
+        owners: dict[str, set[str | None]] = {}
+        for image, name in spelled.items():
+            owners.setdefault(name, set()).add(paths[image])
+        for image, name in spelled.items():
+            if len(owners[name]) == 1 and number_key(name) not in reserved:
+                ids[image] = name
+        reserved |= {number_key(name) for image, name in spelled.items() if ids[image] is not None}
+    return [(f"image {image}" if reserved else image) if own is None else own for image, own in enumerate(ids)]
+
+
+def ids_of(catalog: Catalog) -> list[Id]:
+    """The id of each image. Only in a set that knows neither ids nor files is that its position."""
+    if catalog.image_ids is not None:
+        return catalog.image_ids
+    unknown = [None] * len(catalog.sizes)
+    return complete_ids(catalog.image_files() or unknown, unknown)
+
+
+def sort_key(value: Id) -> tuple[bool, Id]:
+    """Orders ids as pycocotools does, and numbers before text."""
+    return isinstance(value, str), value
