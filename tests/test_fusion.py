@@ -272,7 +272,7 @@ def named(*items):
         (lambda: fuse([own[2] for own in spoiled("scores", 2)]), ValueError, r"source 1: `scores\[0\]` is 2"),
         (lambda: fuse([named("a"), named("a", "b")]), ValueError, "source 0 has 1 images and source 1 has 2"),
         (lambda: fuse([named("a", "b"), named("x/a", "c")]), ValueError, "source 1 are of different.*image 1"),
-        (lambda: fuse([named("x/a", "y/a"), named("y/a", "x/a")]), ValueError, "different images: image 0"),
+        (lambda: fuse([named("x/a", "y/a"), named("y/a", "z/a")]), ValueError, "different images: image 1"),
         (lambda: fuse([one(size=(60, 60)), one(size=(70, 60))]), ValueError, r"source 1 .* \(70, 60\)"),
         (lambda: fuse([one()] * 2, weights=[1, -1]), ValueError, "-1.0 for source 1"),
         (lambda: fuse([one()] * 2, weights=[0, 0]), ValueError, "silences every source"),
