@@ -104,6 +104,17 @@ def test_a_wrapper_gives_the_bare_models_classes(tmp_path, build, favoured, n_cl
     assert len(wrapped) and wrapped == bare[: len(wrapped)]
 
 
+class Trainable(Wrapper):
+    def forward(self, images, targets=None):
+        return self.inner(images, targets=[one | {"labels": one["labels"] - self.shift} for one in targets])
+
+
+@pytest.mark.parametrize(("n_classes", "shift"), [(3, 0), (3, 1), (4, 0)])
+def test_a_wrapper_trains_the_bare_models_classes(tmp_path, n_classes, shift):
+    dls, model = coco_loaders(tmp_path), retinanet(n_classes)
+    assert detection_learner(dls, Trainable(model, shift)).validate() == detection_learner(dls, model).validate()
+
+
 def test_a_wrapper_that_hands_on_another_heads_labels_is_refused(tmp_path):
     model = retinanet(9)
     model.head.classification_head.cls_logits.bias.data[1] += 9

@@ -15,6 +15,7 @@ from fastai.distributed import DistributedDL
 from fastai.vision.all import (
     Callback,
     CropPad,
+    Datasets,
     Flip,
     FlipItem,
     PILImage,
@@ -30,7 +31,7 @@ from fastai.vision.all import (
     Transform,
 )
 from PIL import Image
-from scenes import SCENES, block_dls, plain_learner
+from scenes import SCENES, block_dls, plain_learner, write_scenes
 from test_detection_learner import coco_dls, inputs_of
 
 from fastai_ensemble.data import internals
@@ -67,6 +68,24 @@ def test_fastai_datasets_have_a_column_in_tls_that_ends_in_a_named_opener(dls, t
         assert internals.column_steps(dataset)[0][-1].name == opener
         assert internals.input_getter(dataset)(dataset.items[0]) == dataset.items[0]
         assert internals.input_column(dataset)[0].size == SCENES[0][0]
+
+
+def test_fastai_loaders_reach_their_workers_through_fake_l_d(dls):
+    other = internals.with_transforms(
+        dls.valid, [Resize(16), *dls.valid.after_item.fs[-3:]], [*dls.valid.after_batch.fs]
+    )
+    assert [next(iter(loader))[0].shape[-1] for loader in (other, dls.valid)] == [16, 32]
+
+
+def test_fastai_columns_keep_their_class_in_subsets_and_empty_copies(dls):
+    internals.cast_targets(dls.valid_ds, kind := type("Own", (type(dls.valid_ds.tls[1]),), {}))
+    assert isinstance(dls.valid_ds.new_empty().tls[1], kind)
+
+
+def test_fastai_openers_are_bound_to_their_image_class(tmp_path):
+    deep = type("Deep", (PILImage,), {"_open_args": {"mode": "I"}})
+    datasets = [Datasets(write_scenes(tmp_path), [kind.create]) for kind in (PILImage, PILImageBW, deep)]
+    assert [internals.opens_in_8_bits(dataset) for dataset in datasets] == [True, True, False]
 
 
 def test_fastai_loaders_take_split_idx_from_their_data_set(dls):

@@ -164,9 +164,14 @@ def test_out_of_fold_predictions(tmp_path):
         oof_preds(folds(tmp_path, ([0, 1], [1, 2])))
 
 
-@pytest.mark.parametrize(
-    "join", [lambda train, valid: train, lambda train, valid: DataLoaders(train.train, valid.valid)]
-)
+JOINS = {
+    "one": lambda train, valid: train,
+    "two": lambda train, valid: DataLoaders(train.train, valid.valid),
+    "test_dl": lambda train, valid: DataLoaders(train.train, valid.test_dl(valid.valid_ds.items, with_labels=True)),
+}
+
+
+@pytest.mark.parametrize("join", JOINS.values(), ids=JOINS)
 def test_an_export_holds_nothing_of_the_data(tmp_path, join):
     (tmp_path / "secret").mkdir()
     document = coco_document()
@@ -177,10 +182,17 @@ def test_an_export_holds_nothing_of_the_data(tmp_path, join):
     learn = detection_learner(join(train, valid), fcos(), metrics=MeanAP())
     learn.fit(1)
     learn.show_results()
+    learn.dls.show_batch()
     learn.export(tmp_path / "export.pkl")
     content = (tmp_path / "export.pkl").read_bytes()
     assert not [word for word in (b"secret", b"scene0", b"scene3", b"private") if word in content]
     assert learn.get_preds(0)[1] is not None
+    assert not [
+        one
+        for dl in load_learner(tmp_path / "export.pkl").dls
+        for one in dl.after_item.fs
+        if getattr(one, "lbls", None)
+    ]
     files = shutil.move(tmp_path / "secret", tmp_path / "new").glob("*.png")
     assert load_learner(tmp_path / "export.pkl").get_preds(items=files)[0].catalog.category_ids == [None, 10, 20, 30]
 

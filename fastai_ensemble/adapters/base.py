@@ -240,6 +240,10 @@ class Detector:
         """Within this, the model resizes no further a batch whose images have their size already."""
         return nullcontext()
 
+    def target_mode(self, targets: list[Target]) -> AbstractContextManager[object]:
+        """Within this, a detector whose wrapper hands it `targets` unchanged gets them in its own classes."""
+        return nullcontext()
+
     def constants(self) -> list[nn.Parameter]:
         """The parameters that its own code never trains."""
         return []

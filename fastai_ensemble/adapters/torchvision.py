@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,11 +77,15 @@ class TorchvisionDetector(Detector):
             return self.core.roi_heads.detections_per_img, "roi_heads.detections_per_img"
         return self.core.detections_per_img, "detections_per_img"
 
-    def match_head(self, vocab: list[str]) -> np.ndarray | None:
+    def match_head(self, vocab: list[str]) -> np.ndarray:
         return labels_by_position(self.n_classes(), vocab, isinstance(self.core, GeneralizedRCNN | SSD))
 
     def may_give_background(self) -> bool:
         return self.n_classes() == len(self.vocab or ())  # RetinaNet and FCOS score their background as any class.
+
+    def _may_be_shifted(self) -> bool:
+        """Whether the head's classes are not the vocab's labels, and a wrapper may or may not make up for that."""
+        return bool(self.vocab) and self.is_wrapped and self.label_of_class is None and not self.may_give_background()
 
     @contextmanager
     def _limits(self, min_size: tuple[float, ...], max_size: float) -> Iterator[None]:
@@ -112,7 +116,7 @@ class TorchvisionDetector(Detector):
         with self._limits((min(images.shape[-2:]),), max(images.shape[-2:])), ExitStack() as hooks:
             for head in self.box_heads():  # Their thresholds drop NaN, so a diverged model would seem to find nothing.
                 hooks.enter_context(head.register_forward_hook(note_flags))
-            if self.is_wrapped and self.label_of_class is None and not self.may_give_background():
+            if self._may_be_shifted():
                 hooks.enter_context(self.core.register_forward_hook(note_boxes))
             output = super().forward(images)
         return _Watched(output, torch.stack(flags).all(0) if flags else None, own_boxes)
@@ -139,6 +143,20 @@ class TorchvisionDetector(Detector):
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
         return images, targets
+
+    def target_mode(self, targets: list[Target]) -> AbstractContextManager[object]:
+        if not self._may_be_shifted():
+            return nullcontext()
+        given = torch.cat([target["labels"] for target in targets])
+
+        def relabel(_: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> None:
+            received = keywords.get("targets", arguments[-1] if arguments else None) or []
+            if len(given) and torch.equal(torch.cat([target["labels"] for target in received]), given):
+                first_label = int(self.match_head(self.vocab or [])[-1]) + 1 - self.n_classes()
+                for target in received:
+                    target["labels"] = target["labels"] - first_label
+
+        return self.core.register_forward_pre_hook(relabel, with_kwargs=True)
 
     def loss(self, output: Mapping[str, Tensor]) -> Tensor:
         return torch.stack([part.float() for part in output.values()]).sum()

@@ -40,7 +40,7 @@ def without_reflection(tfm: Transform) -> Transform:
 
 def _trial_sizes(loader: Loader) -> list[Size] | None:
     """The sizes that `loader` makes of `_TRIAL_SIZES`, or `None` if its images are of the user's own making."""
-    if not opens_files(loader.dataset):
+    if not opens_files(getattr(loader, "dataset", None)):
         return None
     source: LoaderSource[object] = LoaderSource(loader, [], None, lambda images: images)
     sizes = []

@@ -81,10 +81,15 @@ def column_steps(dataset: object) -> list[list[Transform]]:
     return [list(column.tfms.fs) for column in dataset.tls] if isinstance(dataset, Datasets) else []
 
 
-def replace_steps(dataset: Datasets, replace: Callable[[Transform], Transform]) -> None:
-    """Give `dataset` pipelines of its own, with each transform put through `replace`."""
-    for column, steps in zip(dataset.tls, column_steps(dataset)):
-        column.tfms = Pipeline([*map(replace, steps)], split_idx=column.tfms.split_idx)
+def replace_steps(column: TfmdLists, replace: Callable[[Transform], Transform]) -> None:
+    """Give one column of a data set a pipeline of its own, with each transform put through `replace`."""
+    column.tfms = Pipeline([*map(replace, column.tfms.fs)], split_idx=column.tfms.split_idx)
+
+
+def cast_targets(dataset: Datasets, kind: type[TfmdLists]) -> None:
+    """Make the columns after the input of a subclass, which a `DataBlock` cannot. Their copies and subsets keep it."""
+    for column in dataset.tls[1:]:
+        column.__class__ = kind
 
 
 def input_column(dataset: Datasets) -> TfmdLists:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..detections import checks
 from ..formats.paths import File
-from .internals import column_steps, input_getter
+from .internals import column_steps, input_column, input_getter
 
 Item = str | bytes | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 Items: TypeAlias = Item | Iterable[object] | pd.DataFrame
@@ -55,6 +55,8 @@ def new_dataset(like: object, items: Items) -> Datasets | list[object]:
     listed = items if isinstance(items, pd.DataFrame) else list(several)
     if not len(listed) or not isinstance(like, Datasets | TfmdLists):
         return listed
+    if isinstance(like, Datasets):  # A labelled `test_dl` takes its boxes for input too.
+        like = Datasets(tls=[input_column(like)], n_inp=1)
     try:
         return test_set(like, listed if isinstance(listed, pd.DataFrame) else [_as_readable(item) for item in listed])
     except AssertionError as error:

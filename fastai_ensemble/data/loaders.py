@@ -7,8 +7,8 @@ from typing import Any, Self, TypeAlias
 
 from fastai.data.block import DataBlock, TransformBlock
 from fastai.data.core import DataLoaders
-from fastai.data.transforms import IntToFloatTensor, RandomSplitter
-from fastai.vision.data import BBoxBlock, BBoxLblBlock
+from fastai.data.transforms import IntToFloatTensor, MultiCategorize, RandomSplitter
+from fastai.vision.data import BBoxBlock
 from fastcore.foundation import L
 from fastcore.meta import delegates
 from fasttransform import Transform
@@ -22,8 +22,9 @@ from ..formats.voc import read_voc
 from .annotations import as_set, check_truth
 from .fitting import without_reflection
 from .frames import Frame, header_of, in_upright_frame
+from .internals import cast_targets
 from .reading import ReadImage, usual_range
-from .transforms import AnnotatedDatasets, Annotations, DefaultSize, GetBoxes, GetNames, pad_samples
+from .transforms import AnnotatedColumn, Annotations, BoxLabeler, DefaultSize, GetBoxes, GetNames, pad_samples
 
 PathLike = str | os.PathLike[str]
 Transforms: TypeAlias = Transform | Sequence[Transform] | None
@@ -96,8 +97,9 @@ class DetectionDataLoaders(DataLoaders):
         read = ReadImage(pixel_range, None if pixel_range else usual_range(deep_files))
         names = (annotations.truth.vocab or [])[1:]
         train, valid = map(list, splitter(files) if splitter else map(sorted, RandomSplitter(valid_pct, seed)(files)))
+        labels = TransformBlock(MultiCategorize(names, add_na=True), item_tfms=BoxLabeler)
         block = DataBlock(
-            blocks=(TransformBlock(read, batch_tfms=IntToFloatTensor), BBoxBlock, BBoxLblBlock(names)),
+            blocks=(TransformBlock(read, batch_tfms=IntToFloatTensor), BBoxBlock, labels),
             n_inp=1,
             get_y=[GetBoxes(annotations), GetNames(annotations)],
             splitter=lambda _: (train or valid, valid),  # fastai sets its transforms up on a training image.
@@ -107,7 +109,7 @@ class DetectionDataLoaders(DataLoaders):
         options = {"before_batch": pad_samples, "drop_last": len(train) >= bs, **kwargs}
         dls = block.dataloaders(files, bs=bs, **options)
         for loader in dls.loaders:
-            loader.dataset.__class__ = AnnotatedDatasets  # A `DataBlock` makes no other class than fastai's own.
+            cast_targets(loader.dataset, AnnotatedColumn)
         train_dl = dls.train if train else dls.train.new(dls.train_ds.new_empty())
         return cls(train_dl, dls.valid, path=dls.path, device=dls.device)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from fastai.data.core import Datasets
+from fastai.data.core import TfmdLists
 from fastai.data.transforms import ToTensor
 from fastai.torch_core import TensorImage, TensorMultiCategory
-from fastai.vision.core import PILImage, TensorBBox
+from fastai.vision.core import BBoxLabeler, PILImage, TensorBBox
 from fasttransform import DisplayedTransform, Transform
 from PIL import Image
 
@@ -127,15 +127,22 @@ class GetNames(GetBoxes):
         return self.annotations.objects(item).names
 
 
-class AnnotatedDatasets(Datasets):
-    """A data set whose empty copy, which is all that an exported learner holds of it, has no annotations either."""
+class AnnotatedColumn(TfmdLists):
+    """A data set's boxes or names. Its empty copy, which is all that an export holds of it, has no annotations."""
 
-    def new_empty(self) -> Datasets:
+    def new_empty(self) -> TfmdLists:
         empty = super().new_empty()
         replace_steps(
             empty, lambda step: type(step)(step.annotations.emptied()) if isinstance(step, GetBoxes) else step
         )
         return empty
+
+
+class BoxLabeler(BBoxLabeler):
+    """fastai's own, which keeps the last boxes that it showed, but does not store them."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "bbox": None, "lbls": None}
 
 
 def pad_samples(samples: list) -> list:  # fastai dispatches on these annotations, and takes plain classes only.

@@ -29,7 +29,7 @@ _LOADER = {"valid_pct": 0.25, "seed": 0, "bs": 16, "num_workers": 0}
 
 def detect(truth: DetectionSet, epochs: int, figure: Path) -> None:
     print(f"Training a detector for {epochs} epochs ...", flush=True)
-    dls = DetectionDataLoaders.from_detections(truth, batch_tfms=Flip(pad_mode="zeros"), **_LOADER)
+    dls = DetectionDataLoaders.from_detections(truth, batch_tfms=Flip(), **_LOADER)
     learn = detection_learner(dls, tiny_detector(len(dls.vocab)))
     with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(epochs, 1e-2)

@@ -129,7 +129,9 @@ class DetectionCallback(Callback):
                 "`parallel_ctx` divides the images among the GPUs, but not the list of their targets, so each would "
                 "train on other images' boxes; use `distrib_ctx`"
             )
-        self.learn.xb = self.detector.loss_inputs(images, batch_targets(images, self.yb[0], self.yb[1], self.classes))
+        targets = batch_targets(images, self.yb[0], self.yb[1], self.classes)
+        self.learn.xb = self.detector.loss_inputs(images, targets)
+        self.contexts.enter_context(self.detector.target_mode(targets))
         if not self.training:
             self.contexts.enter_context(self.detector.validation_loss_mode())
 
