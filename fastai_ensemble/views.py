@@ -71,6 +71,10 @@ class SingleView:
         unflip = affine((-1 if mirrored else 1, -1 if upended else 1), (width * mirrored, height * upended))
         return unflip @ np.array([[0, -1, width], [1, 0, 0], [0, 0, 1]]) if self.rot90 else unflip
 
+    def turned_size(self, size: Size) -> Size:
+        """The size of `orient(images)` for images of `size`, and the other way round."""
+        return (size[1], size[0]) if self.rot90 else size
+
     def passes(self, size: Size) -> int:
         """The number of crops that this view takes of an image of `size`."""
         return 1 if self.tile is None else count_windows(size, (self.tile, self.tile), self.overlap)

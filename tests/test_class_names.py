@@ -3,11 +3,12 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from detectors import detr, efficientdet, faster_rcnn, fcos, retinanet
-from fastai.vision.all import PILImage, TensorBBox, Transform
-from PIL import Image
+from detectors import detr, efficientdet, faster_rcnn, fcos, retinanet, ssd
+from fastai.vision.all import L, PILImage, TensorBBox, Transform, load_learner
+from PIL import Image, ImageOps
 from scenes import (
     CLASSES,
     SCENES,
@@ -22,6 +23,7 @@ from scenes import (
     results_of,
     write_voc,
 )
+from transformers import DetrImageProcessor
 
 from fastai_ensemble import (
     DetectionDataLoaders,
@@ -139,7 +141,7 @@ def test_unmatched_classes_are_named_and_can_be_mapped(tmp_path):
 def test_another_loaders_unknown_classes_are_named(tmp_path):
     learn, document = detection_learner(coco_loaders(tmp_path), Reader()), coco_document()
     document["categories"][0]["name"] = "navy"
-    with pytest.warns(match="no output for the classes 'navy'"):
+    with pytest.warns(match="vocab lacks the classes 'navy'"):
         learn.get_preds(dl=coco_loaders(tmp_path, document=document).valid)
 
 
@@ -197,3 +199,91 @@ def test_a_transform_that_crops_and_recolours_is_refused(tmp_path):
     with pytest.raises(ValueError, match="CropAndSwap both crops and changes"):
         plain_learner(block_dls(tmp_path, bs=1, item_tfms=CropAndSwap([2, 1, 0]))).tta_wbf()
     assert_finds(plain_learner(block_dls(tmp_path, bs=1, item_tfms=CropAndSwap([0, 1, 2]))).tta_wbf()[0])
+
+
+def test_a_transform_that_crops_and_stretches_the_contrast_is_refused(tmp_path):
+    class CropAndStretch(CropAndSwap):
+        def encodes(self, image: Image.Image):
+            return PILImage(ImageOps.autocontrast(image.crop((8, 8, image.width - 8, image.height - 8))))
+
+    with pytest.raises(ValueError, match="both crops and changes"):
+        plain_learner(block_dls(tmp_path, bs=1, item_tfms=CropAndStretch(None))).tta_wbf()
+
+
+ORDER = ["person", "red", "green", "blue"]
+
+
+class Fainter(torch.nn.Sequential):
+    def forward(self, images):
+        return super().forward(images) * torch.tensor([1, 1, 1, 1, 0.5, 1])
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.Sequential, Fainter, lambda model: torch.compile(model, backend="eager")])
+@pytest.mark.parametrize("kind", [list, L, np.array, lambda names: pd.Series(names)[::-1]])
+def test_names_are_found_in_any_container_and_through_a_wrapper(tmp_path, kind, wrap):
+    model = Rows(ORDER)
+    model.names = kind(ORDER)
+    with torch.compiler.set_stance("force_eager"):
+        assert_finds(detection_learner(coco_loaders(tmp_path), wrap(model)).get_preds()[0])
+
+
+def test_detections_with_a_vocab_are_matched_by_name(tmp_path):
+    def decode(output, images):
+        kept = [rows[rows[:, 4] > 0] for rows in output]
+        return [Detections(rows[:, :4], rows[:, 4], rows[:, 5], vocab=ORDER) for rows in kept]
+
+    assert_finds(plain_learner(coco_loaders(tmp_path), Rows(ORDER)).tta_wbf(decode=decode)[0])
+
+
+def test_a_processors_own_post_processing_keeps_the_names(tmp_path):
+    def decode(output, images):
+        return DetrImageProcessor().post_process_object_detection(output, 0, [images.shape[2:]] * len(images))
+
+    dls, model, image = (
+        coco_loaders(tmp_path, item_tfms=ResizeShorter(64)),
+        detr(["blue", "red", "green"]),
+        paint(*SCENES[0]),
+    )
+    model.class_labels_classifier.bias.data[1] += 9
+    assert set(detection_learner(dls, model, decode=decode).predict(image).names) == {"red"}
+
+
+@pytest.mark.parametrize("build", [faster_rcnn, ssd])
+def test_no_class_takes_the_backgrounds_place(tmp_path, build):
+    with pytest.raises(ValueError, match="starts with 'blue', but class 0"):
+        detection_learner(coco_loaders(tmp_path), build(3), classes=CLASSES)
+
+
+def test_other_loaders_do_not_renumber_a_head(tmp_path):
+    learn, document = detection_learner(coco_loaders(tmp_path), Reader(), metrics=MeanAP()), coco_document()
+    document["categories"].reverse()
+    learn.dls = coco_loaders(tmp_path, document=document)
+    assert learn.validate()[1] == mean_ap(*learn.get_preds()).map == 1
+
+
+def test_classes_by_index_rename_some_and_a_set_has_no_order(tmp_path):
+    model = Rows(ORDER)
+    model.names = ["2", "red", "0", "blue"]
+    assert_finds(detection_learner(coco_loaders(tmp_path), model, classes={2: "green"}).get_preds()[0])
+    with pytest.raises(TypeError, match="`classes` is"):
+        detection_learner(coco_loaders(tmp_path), model, classes=set(CLASSES))
+
+
+def test_labels_without_a_vocab_are_not_taken_for_the_background(tmp_path):
+    preds, targs = results_of(coco_loaders(tmp_path))
+    from_0 = DetectionSet(Detections(one.boxes, one.scores, one.labels - 1) for one in preds)
+    with pytest.raises(ValueError, match="boxes of label 0"):
+        mean_ap(from_0, targs)
+    from_0.save(tmp_path / "found.json")
+    assert (
+        mean_ap(DetectionSet.load(tmp_path / "found.json", like=targs, by="position", classes=CLASSES), targs).map == 1
+    )
+    some = DetectionSet.load(tmp_path / "found.json", like=targs, by="position", classes=[None, "green", "red"])
+    assert mean_ap(some, targs).per_class == {"blue": 0, "green": 1, "red": 1}
+
+
+def test_a_learner_of_0_1_0_keeps_its_labels(tmp_path):
+    learn = detection_learner(coco_loaders(tmp_path), Reader(accepts=max))
+    learn.model.names, learn.detector_settings = CLASSES, type(learn.detector_settings)()
+    learn.export(tmp_path / "export.pkl")
+    assert_finds([load_learner(tmp_path / "export.pkl").predict(paint(*SCENES[0]))], SCENES[:1])

@@ -183,7 +183,9 @@ def test_vias_export_repeats_its_categories(tmp_path):
         read(tmp_path, document)
 
 
-@pytest.mark.parametrize("folder", ["/data/upload/4/", "images\\1/", "C:\\Users\\me\\", "../", "./"])
+@pytest.mark.parametrize(
+    "folder", ["/data/upload/4/", "images\\1/", "C:\\Users\\me\\", "../", "./", "/data/local-files/?d="]
+)
 def test_stale_folders_in_file_names(tmp_path, folder):
     document = coco_document()
     for image in document["images"]:

@@ -252,3 +252,41 @@ def test_save_writes_no_format_that_the_suffix_denies(tmp_path, name):
     for other in ("preds.JSON", "preds", "preds_0.5"):
         preds.save(tmp_path / other)
         assert DetectionSet.load(tmp_path / other) == preds
+
+
+def test_a_set_of_ids_alone_meets_one_of_files_by_their_stems(tmp_path):
+    targs = numbered(tmp_path, [10, 11, 7, 8, 9])
+    write_results(tmp_path, [10, 11, 7, 8, 9], category_id=[1] * 5)
+    assert mean_ap(DetectionSet.load(tmp_path / "theirs.json"), targs).map == 1
+    with pytest.raises(ValueError, match="different images"):
+        mean_ap(DetectionSet.load(write_results(tmp_path, range(5), category_id=[1] * 5)), targs)
+
+
+def test_results_for_other_files_or_sizes_are_refused(tmp_path):
+    _, targs = results_of(coco_loaders(tmp_path, ALIKE))
+    (tmp_path / "test").mkdir()
+    others = [str(file) for file in write_scenes(tmp_path / "test", ALIKE[::-1])]
+    with pytest.raises(ValueError, match="share only their name"):
+        DetectionSet.load(write_results(tmp_path, range(5), file_name=others), like=targs)
+    document = coco_document(ALIKE)
+    document["images"][1]["width"], document["annotations"] = (
+        240,
+        [one | {"score": 1} for one in document["annotations"]],
+    )
+    (tmp_path / "scored.json").write_text(json.dumps(document))
+    with pytest.raises(ValueError, match="image 101 is 240×120"):
+        DetectionSet.load(tmp_path / "scored.json", like=targs)
+
+
+def test_categories_have_the_ids_of_the_file_that_lists_the_images(tmp_path):
+    (tmp_path / "train").mkdir()
+    document = coco_document()
+    for record, key in [
+        *((one, "id") for one in document["categories"]),
+        *((one, "category_id") for one in document["annotations"]),
+    ]:
+        record[key] = 40 - record[key]
+    train, valid = coco_loaders(tmp_path / "train", document=document, valid_pct=0), coco_loaders(tmp_path)
+    learn = detection_learner(DataLoaders(train.train, valid.valid), Reader())
+    learn.get_preds(items=train.train_ds.items)[0].save(tmp_path / "found.json")
+    assert pycocotools_stats(tmp_path / "train/instances.json", tmp_path / "found.json")[0] == pytest.approx(1)

@@ -71,9 +71,8 @@ def test_fastai_datasets_have_a_column_in_tls_that_ends_in_a_named_opener(dls, t
 
 
 def test_fastai_loaders_reach_their_workers_through_fake_l_d(dls):
-    other = internals.with_transforms(
-        dls.valid, [Resize(16), *dls.valid.after_item.fs[-3:]], [*dls.valid.after_batch.fs]
-    )
+    steps = [Resize(16) if isinstance(tfm, Resize) else tfm for tfm in dls.valid.after_item.fs]
+    other = internals.with_transforms(dls.valid, after_item=steps)
     assert [next(iter(loader))[0].shape[-1] for loader in (other, dls.valid)] == [16, 32]
 
 

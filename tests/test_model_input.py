@@ -13,6 +13,7 @@ from effdet.data.transforms import ResizePad, resolve_fill_color
 from fastai.vision.all import (
     Callback,
     DataLoaders,
+    Flip,
     Learner,
     Normalize,
     Resize,
@@ -25,7 +26,7 @@ from scenes import CLASSES, Reader, block_dls, no_loss, read_rectangles, write_c
 from torchvision.transforms.functional import normalize, to_tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES
 
-from fastai_ensemble import DetectionDataLoaders, MeanAP, ResizeShorter, Views, detection_learner, mean_ap
+from fastai_ensemble import DetectionDataLoaders, MeanAP, ResizeShorter, Views, WBFCallback, detection_learner, mean_ap
 from fastai_ensemble.adapters.processors import read_processor
 from fastai_ensemble.adapters.sizing import Sizing
 
@@ -147,15 +148,24 @@ def backbone_inputs(model):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("item_tfms", [None, ResizeShorter(150, 400), Resize(128, "squish")], ids=repr)
+@pytest.mark.parametrize(
+    "tfms",
+    [
+        {},
+        {"item_tfms": ResizeShorter(150, 400)},
+        {"item_tfms": Resize(128, "squish")},
+        {"batch_tfms": Flip(p=0, size=128)},
+    ],
+    ids=["default", "shorter", "squish", "batch"],
+)
 @pytest.mark.parametrize("build", [fcos, faster_rcnn, ssd, detr, rt_detr])
-def test_an_object_has_one_size_in_training_validation_and_prediction(tmp_path, build, item_tfms, seed):
+def test_an_object_has_one_size_in_training_validation_and_prediction(tmp_path, build, tfms, seed):
     sizes = np.random.default_rng(seed).integers(90, 400, (4, 2)).tolist()
     scenes = [((w, h), {"red": (w // 8, h // 4, w // 2, 3 * h // 4)}) for w, h in sizes]
     model, is_hf = build(), build in (detr, rt_detr)
     size = {"shortest_edge": 120, "longest_edge": 200} if build is detr else {"height": 96, "width": 160}
     processor = transformers.DetrImageProcessor(size=size) if is_hf else None
-    learn = detection_learner(loaders(tmp_path, scenes, bs=4, item_tfms=item_tfms), model, processor=processor)
+    learn = detection_learner(loaders(tmp_path, scenes, bs=4, **tfms), model, processor=processor)
     seen = inputs_of(model) if is_hf else backbone_inputs(model)
     learn.fit(1)
     for file in learn.dls.valid_ds.items:
@@ -210,6 +220,8 @@ def test_a_torchvision_model_that_takes_more_than_800_gets_the_files_detail(tmp_
         {"size": {"height": 64, "width": 96}, "do_normalize": False, "resample": 3},
         {"size": {"max_height": 80, "max_width": 120}, "pad_size": {"height": 80, "width": 120}, "do_normalize": False},
         {"do_resize": False},
+        {"do_resize": False, "do_rescale": False, "image_mean": [120, 110, 100], "image_std": [60, 50, 40]},
+        {"do_resize": False, "rescale_factor": 1 / 127.5, "image_mean": 1, "image_std": 1},
     ],
 )
 def test_a_checkpoints_own_processor_is_followed_also_after_export(tmp_path, options):
@@ -252,6 +264,11 @@ class Halve(Transform):
         return image.reduce(2)
 
 
+class AtMost400(Transform):
+    def encodes(self, image: Image.Image):
+        return image.reduce(1 + max(image.size) // 400)
+
+
 class Invert(Transform):
     def encodes(self, image: Image.Image):
         return image.point(lambda value: 255 - value)
@@ -263,6 +280,7 @@ class Invert(Transform):
         ({"item_tfms": Resize(64, "squish")}, (64, 64)),
         ({"item_tfms": ResizeShorter(enlarge=False)}, (214, 320)),
         ({"item_tfms": Halve()}, (107, 160)),
+        ({"item_tfms": AtMost400()}, (214, 320)),
         ({"batch_tfms": aug_transforms(size=(48, 72))}, (48, 72)),
         ({"item_tfms": Invert(), "batch_tfms": aug_transforms()}, (800, 1196)),
         ({}, (800, 1196)),
@@ -302,6 +320,13 @@ def test_a_learner_that_only_predicts_gets_the_models_input_and_one_that_trains_
     for learn in (detection_learner(dls, model), Learner(dls, model), Learner(dls, model, no_loss)):
         learn.tta_wbf(items=[image], views=Views("", 1))
     assert torch.equal(seen[0], seen[1]) and torch.allclose(seen[2][0], to_tensor(image))
+    Learner(dls, detr()).export(tmp_path / "export.pkl")
+    learn = load_learner(tmp_path / "export.pkl")
+    again = inputs_of(learn.model)
+    learn.tta_wbf(items=[image], views=Views("", 1))
+    assert torch.equal(again[0], seen[0])
+    learn = Learner(loaders(tmp_path, ODD[:2]), rt_detr(), metrics=MeanAP())
+    assert learn.validate(cbs=WBFCallback(Views("", 1)))[1] == mean_ap(*learn.tta_wbf(views=Views("", 1))).map
 
 
 def test_a_learner_of_0_1_0_keeps_its_size_and_its_statistics(tmp_path):
@@ -395,3 +420,26 @@ def test_padding_paints_no_object_without_a_box(tmp_path, make, tfms):
     dls = make(tmp_path, [((200, 80), {"red": (150, 10, 190, 70)})], bs=1, **tfms)
     detection_learner(dls, model, loss_func=loss).fit(3)
     assert fits == [True] * 6
+
+
+def test_a_loader_without_a_size_takes_that_of_training(tmp_path):
+    train, valid = loaders(tmp_path, ODD[:2], item_tfms=Resize(128, "squish")), loaders(tmp_path, ODD[:2])
+    seen = inputs_of(model := rt_detr())
+    learn = detection_learner(DataLoaders(train.train, valid.valid), model, metrics=MeanAP())
+    learn.fit(1)
+    learn.get_preds(dl=valid.valid)
+    assert [one.shape[2:] for one in seen] == [(128, 128)] * 4
+
+
+@pytest.mark.parametrize("family", ["LW-DETR", "RF-DETR"])
+def test_a_model_with_transformers_hooks_is_exported(tmp_path, family):
+    learn, image = detection_learner(loaders(tmp_path), RELATIVES[family]()), noise((90, 70))
+    expected = learn.predict(image)
+    learn.export()
+    assert load_learner(tmp_path / "export.pkl").predict(image) == expected == learn.predict(image)
+
+
+def test_a_compiled_model_trains(tmp_path):
+    dls, model = loaders(tmp_path, item_tfms=ResizeShorter(64)), detr()
+    with torch.compiler.set_stance("force_eager"):
+        assert detection_learner(dls, torch.compile(model)).validate() == detection_learner(dls, model).validate()

@@ -1,12 +1,15 @@
 """Pixels and boxes stay together, and nothing is flattened."""
 
+import json
 import struct
 import zlib
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import tifffile
 from fastai.vision.all import load_learner
+from oracles import pycocotools_stats
 from PIL import Image
 from scenes import (
     SCENES,
@@ -24,7 +27,7 @@ from scenes import (
     write_coco,
 )
 
-from fastai_ensemble import DetectionDataLoaders, detection_learner, mean_ap
+from fastai_ensemble import DetectionDataLoaders, DetectionSet, detection_learner, ensemble_wbf, fuse, mean_ap
 from fastai_ensemble.data.transforms import load_upright
 
 SQUARE = ((120, 120), {"red": (4, 10, 44, 40)})
@@ -154,6 +157,7 @@ DEEP = [
     ("a.tif", RAMP, np.int16, (-1000, 3000), False),
     ("a.tif", RAMP, np.float32, (-1, 1), False),
     ("a.tif", RAMP, np.float32, (20, 40), False),
+    ("a.tif", RAMP, np.float32, (0, 0.0015), False),
     ("a.png", COLOURS, np.uint16, (0, 4095), False),
     ("a.tif", COLOURS, np.uint16, (0, 4095), False),
 ]
@@ -162,7 +166,8 @@ DEEP = [
 @pytest.mark.parametrize(("name", "picture", "dtype", "limits", "is_evident"), DEEP)
 def test_depth_is_kept_or_its_range_is_asked_for(tmp_path, name, picture, dtype, limits, is_evident):
     values = limits[0] + picture * (limits[1] - limits[0])
-    file = write_deep(tmp_path / name, (values if dtype is np.float32 else values.round()).astype(dtype))
+    pixels = (values if dtype is np.float32 else values.round()).astype(dtype)
+    file = write_deep(tmp_path / name, pixels)
     usual = detection_learner(coco_loaders(tmp_path), Reader())
     learners = [detection_learner(loaders_of([file], pixel_range=limits), Reader())]
     if is_evident:
@@ -172,7 +177,7 @@ def test_depth_is_kept_or_its_range_is_asked_for(tmp_path, name, picture, dtype,
             with pytest.raises(ValueError, match=rf"{name}.*`pixel_range=\({limits[0]}, {limits[1]}\)`"):
                 call()
     for learn in learners:
-        for item in (file, file.read_bytes(), *([Image.open(file)] if picture is RAMP else [])):
+        for item in (file, file.read_bytes(), Image.open(file), pixels):
             assert np.abs(seen_by(learn, item) - np.atleast_3d(picture)).max() < 0.006
 
 
@@ -217,7 +222,60 @@ def test_a_bad_range(tmp_path, value):
 
 def test_fastais_own_image_block_is_refused_what_it_would_flatten(tmp_path):
     learn = plain_learner(block_dls(tmp_path, bs=1))
-    for pixels in (RAMP.astype(np.float32), (RAMP * 4095).astype(np.uint16)):
+    for pixels in (RAMP.astype(np.float32), (RAMP * 4095).astype(np.uint16), (COLOURS * 4095).astype(np.uint16)):
         with pytest.raises(ValueError, match=r"`ImageBlock` flattens.*pixel_range="):
             learn.tta_wbf(items=[write_deep(tmp_path / "a.tif", pixels)])
     assert len(learn.tta_wbf(items=[write_deep(tmp_path / "a.tif", (RAMP * 255).astype(np.uint16))])[0][0]) == 3
+
+
+def test_a_pgm_has_its_own_values(tmp_path):
+    (file := tmp_path / "a.pgm").write_bytes(b"P5 64 48 4095 " + (RAMP * 4095).round().astype(">u2").tobytes())
+    seen = seen_by(detection_learner(loaders_of([file], pixel_range=(0, 4095)), Reader()), file)
+    assert np.abs(seen[..., 0] - RAMP).max() < 0.006
+
+
+def test_tiffs_that_pillow_cannot_read_are_refused(tmp_path):
+    planes = (COLOURS * 65535).astype(np.uint16).transpose(2, 0, 1)
+    with pytest.raises(ValueError, match=r"a\.tif: .*separate planes"):
+        loaders_of([write_deep(tmp_path / "a.tif", planes, photometric="rgb", planarconfig="separate")])
+    with pytest.raises(OSError, match=r"a\.tif: .*one channel of up to 32"):
+        loaders_of([write_deep(tmp_path / "a.tif", COLOURS.astype(np.float32), photometric="rgb")])
+
+
+def test_a_drawing_in_its_transparency_alone_is_seen(tmp_path):
+    Image.fromarray((np.dstack([0 * COLOURS, RAMP]) * 255).round().astype(np.uint8)).save(tmp_path / "a.png")
+    seen = seen_by(detection_learner(coco_loaders(tmp_path), Reader()), tmp_path / "a.png")
+    assert np.abs(seen[..., 0] - (1 - RAMP)).max() < 0.006
+
+
+def test_results_files_are_in_the_frame_of_their_annotation_file(tmp_path):
+    preds, targs = results_of(photos(tmp_path, [SCENES[0]] * 8, range(1, 9), ["stored"] * 8))
+    preds = fuse([preds[:3] + preds[3:], preds])
+    preds[5].boxes += 0.123
+    preds.save(file := tmp_path / "found.json")
+    assert (
+        pycocotools_stats(tmp_path / "instances.json", file)[0] == pytest.approx(1) and DetectionSet.load(file) == preds
+    )
+    records = json.loads(file.read_text())
+    del records[0]["fastai_ensemble"]
+    file.write_text(json.dumps(records))
+    assert DetectionSet.load(file, like=targs) == preds
+
+
+def test_learners_that_see_a_photo_differently_are_not_fused(tmp_path):
+    learners = [plain_learner(block_dls(tmp_path, bs=1)), detection_learner(coco_loaders(tmp_path), Reader())]
+    save_turned(paint(*SQUARE), tmp_path / "photo.png", 3)
+    with pytest.raises(ValueError, match=r"photo\.png has an orientation"):
+        ensemble_wbf(learners, items=[tmp_path / "photo.png"])
+
+
+@pytest.mark.parametrize("is_upright", [True, False])
+@pytest.mark.parametrize("as_item", [str, Image.open])
+def test_boxes_are_drawn_on_their_objects(tmp_path, as_item, is_upright):
+    learn = plain_learner(coco_loaders(tmp_path) if is_upright else block_dls(tmp_path, bs=1))
+    save_turned(paint(*SCENES[2]), file := tmp_path / "photo.png", 6)
+    preds, _ = learn.tta_wbf(items=[file])
+    for show in (lambda: preds[0].show(as_item(file)), preds.show):
+        show()
+        drawn = boxes_in(np.asarray(plt.gcf().axes[0].images[0].get_array()))
+        assert preds[0].boxes[0].tolist() == pytest.approx(drawn["green"], abs=2)

@@ -92,7 +92,7 @@ def test_the_metric_has_no_cap_and_a_models_own_is_named(tmp_path):
     found = Detections(grid(300), np.ones(300), [1] * 300)
     learn = detection_learner(crowded_loaders(tmp_path, 300), Reader(), decode=lambda *_: [found], metrics=MeanAP())
     assert learn.validate()[1] == 1
-    with pytest.warns(match=r"300 objects, but the model gives at most 100.*detections_per_img"):
+    with pytest.warns(match=r"more objects than the 100 boxes.*detections_per_img"):
         detection_learner(learn.dls, fcos()).get_preds()
 
 
@@ -202,3 +202,30 @@ def test_of_two_overlapping_boxes_of_one_source_one_falls(second):
     source = Detections([[0, 0, 100, 100], [2, 0, 102, 100]], [0.9, second], [1, 1])
     for twin in (source, source[::-1]):
         assert fuse([source, twin]).scores.tolist() == pytest.approx([0.9, 0.247], abs=1e-3)
+
+
+def test_a_file_that_stands_twice_is_on_one_side_of_the_split(tmp_path):
+    _, targs = results_of(coco_loaders(tmp_path))
+    for seed in range(5):
+        dls = DetectionDataLoaders.from_detections(targs + targs[::-1] + targs, valid_pct=0.5, seed=seed)
+        assert (len(dls.train_ds), len(dls.valid_ds)) == (6, 2) and not {*dls.train_ds.items} & {*dls.valid_ds.items}
+
+
+def test_other_ways_for_folds_to_leak(tmp_path):
+    first, second = folds(tmp_path)
+    with pytest.raises(ValueError, match="in its own validation set"):
+        oof_preds([detection_learner(DataLoaders(second.dls.train, first.dls.valid), Reader())])
+    second.model.accepts = max
+    second.export(tmp_path / "export.pkl")
+    with pytest.warns(match="learner 1 was exported"):
+        ensemble_wbf([first, load_learner(tmp_path / "export.pkl")])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"score": 0.01}, "raw predictions"), ({"iscrowd": 1}, "every box is marked")]
+)
+def test_an_annotation_file_that_holds_no_truth_is_refused(tmp_path, change, message):
+    document = coco_document()
+    document["annotations"] = [record | change for record in document["annotations"]]
+    with pytest.raises(ValueError, match=message):
+        coco_loaders(tmp_path, document=document)

@@ -3,7 +3,7 @@
 from torch import nn
 
 from .base import Decode, Detector
-from .classes import Classes
+from .classes import Classes, names_of
 from .effdet import EffdetDetector
 from .spec import Adapter, InputSpec, InvalidOutput, Preprocessing, Stats
 from .torchvision import TorchvisionDetector
@@ -18,8 +18,9 @@ def adapt(
     model: nn.Module, vocab: list[str] | None, decode: Decode | None = None, classes: Classes | None = None
 ) -> Detector:
     """The adapter for `model`, or for the known detector that it wraps."""
-    for module in model.modules():
+    modules = [module for module in model.modules() if not hasattr(module, "_orig_mod")]  # Less torch.compile's.
+    for module in modules:
         for family in FAMILIES:
             if family.recognises(module):
                 return family(model, module, vocab, decode, classes)
-    return Detector(model, model, vocab, decode, classes)
+    return Detector(model, next(filter(names_of, modules), modules[0]), vocab, decode, classes)

@@ -1,7 +1,7 @@
 """The adapter for any detector whose output is boxes in the batch's pixels, and the base of the others."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from ..detections import BACKGROUND, Detections, checks
 from ..detections.columns import BoxColumns, offsets_of
 from ..detections.vocab import first_class
-from .classes import Classes, as_names, explain_unmatched, labels_by_name
+from .classes import Classes, as_names, explain_unmatched, labels_by_name, names_of
 from .outputs import BatchBoxes, describe, read_plain
 from .spec import InputSpec, InvalidOutput, Preprocessing
+from .wrappers import Watched, as_watched, is_handed_on, signatures
 
 Decode = Callable[..., Sequence[Detections]]
 """`decode(output, images)` gives one `Detections` per image, in the batch's pixels."""
@@ -74,8 +75,8 @@ class Detector:
         """The label of each class of the model, or -1. `None` where its classes are labels already."""
         self.names = None if classes is None else as_names(classes, self.own_names())
         """The names by which the model's classes were matched, if they were."""
-        if self.names is None and decode is None and not self.is_wrapped:
-            self.names = self.own_names()
+        if self.names is None and decode is None:
+            self.names = names_of(model) if self.is_wrapped else self.own_names()
         if vocab is not None and self.names is not None:
             self.label_of_class = self.match_classes(self.names, vocab)
         elif vocab is not None and decode is None and not self.is_wrapped:  # A wrapper numbers classes its own way.
@@ -101,8 +102,7 @@ class Detector:
 
     def own_names(self) -> list[str] | None:
         """What the model calls its classes, as YOLO's do in `names`."""
-        names = getattr(self.model, "names", None)
-        return as_names(names) if isinstance(names, Mapping | list | tuple) and names else None
+        return names_of(self.core)
 
     def n_classes(self) -> int | None:
         """The number of classes that its head tells apart, with any background among them."""
@@ -123,8 +123,14 @@ class Detector:
         return labels_by_name(classes, vocab)
 
     def match_head(self, vocab: list[str]) -> np.ndarray | None:
-        """`label_of_class`, for a model whose classes have no names."""
-        return None
+        """`label_of_class` for the known detector itself."""
+        names = self.own_names()
+        return None if names is None else labels_by_name(names, vocab)
+
+    def may_be_shifted(self) -> bool:
+        """Whether the detector's classes are no labels, and a wrapper or a `decode` may or may not make up for that."""
+        is_known = self.n_classes() is not None or self.own_names() is not None
+        return bool(self.vocab) and self.label_of_class is None and is_known and not self.may_give_background()
 
     def describe_unmatched(self) -> str | None:
         """What to tell the user, if the vocab has classes that the model lacks."""
@@ -148,10 +154,20 @@ class Detector:
         """The model's output for `[B, C, H, W]` images, at exactly their size."""
         # Under autocast the boxes would take their head's type, and bf16 rounds a coordinate to every fourth pixel.
         heads = self.box_heads() if torch.is_autocast_enabled(images.device.type) else []
+        own_boxes: list[np.ndarray] = []
+
+        def note_boxes(_: nn.Module, __: object, output: object) -> None:
+            with suppress(ValueError):  # What we cannot read is for the wrapper to read.
+                if (found := self.read(output, images)) is not None:
+                    own_boxes.append(signatures(found))
+
         with ExitStack() as hooks:
+            if self.may_be_shifted():
+                hooks.enter_context(self.core.register_forward_hook(note_boxes))
             for head in heads:
                 hooks.enter_context(head.register_forward_hook(lambda _, __, output: _to_float(output)))
-            return self.model(images)
+            output = self.model(images)
+        return Watched(output, own_boxes) if own_boxes else output
 
     def read(self, output: object, images: Tensor) -> BatchBoxes | None:
         """What `output` holds, or `None` if it is not understood."""
@@ -177,10 +193,19 @@ class Detector:
     def _what(self) -> str:
         return "the model's output" if self.custom_decode is None else "the result of `decode`"
 
+    def _label_of_class(self, found: BatchBoxes, own_boxes: list[np.ndarray]) -> np.ndarray | None:
+        """That of the model, or else the one that this output shows."""
+        if self.label_of_class is not None or self.vocab is None:
+            return self.label_of_class
+        if found.names is not None:
+            return labels_by_name(found.names, self.vocab)
+        return self.match_head(self.vocab) if found.are_own_classes or is_handed_on(found, own_boxes) else None
+
     def split(self, output: object, images: Tensor) -> list[ImageBoxes | InvalidOutput]:
         """Each image's boxes, less the background and the classes that are not in the vocab."""
+        output, own_boxes, are_finite = as_watched(output)
         found = self.find(output, images)
-        label_of_class = self.label_of_class if found.label_of_class is None else found.label_of_class
+        label_of_class = self._label_of_class(found, own_boxes)
         try:
             columns, is_finite = self._checked(found, label_of_class)
         except ValueError as error:
@@ -190,6 +215,8 @@ class Detector:
         kept, known = columns.labels >= first_class(self.vocab), self.known_labels(label_of_class)
         starts, columns = offsets_of(found.counts), columns.take(kept)
         spans, n_spoiled = pairwise(offsets_of(kept)[starts].tolist()), np.diff(offsets_of(~is_finite)[starts])
+        if are_finite is not None:
+            n_spoiled += ~are_finite.cpu().numpy()
         return [
             InvalidOutput() if n else ImageBoxes(columns.take(slice(*span)), known) for span, n in zip(spans, n_spoiled)
         ]
@@ -205,7 +232,7 @@ class Detector:
         if label_of_class is None:
             checks.check_labels_fit(labels, self.vocab)
         elif len(labels) and labels.max() >= len(label_of_class):
-            raise ValueError(f"it holds class {labels.max()}, but `classes` has {len(label_of_class)} names")
+            raise ValueError(f"it holds class {labels.max()}, but its classes have {len(label_of_class)} names")
         else:
             labels = label_of_class[labels]
         return BoxColumns(boxes, checks.as_scores(scores, len(boxes)), labels, found.fields), is_finite
@@ -243,6 +270,9 @@ class Detector:
     def target_mode(self, targets: list[Target]) -> AbstractContextManager[object]:
         """Within this, a detector whose wrapper hands it `targets` unchanged gets them in its own classes."""
         return nullcontext()
+
+    def before_export(self) -> None:
+        """Make the model one that can be pickled."""
 
     def constants(self) -> list[nn.Parameter]:
         """The parameters that its own code never trains."""

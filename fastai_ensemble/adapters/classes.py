@@ -1,9 +1,13 @@
 """Matching a model's classes to the labels of a vocab."""
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from numbers import Integral
+from typing import cast
 
 import numpy as np
+import pandas as pd
+from torch import Tensor, nn
 
 from ..detections import BACKGROUND
 from ..detections.vocab import first_class, match_names, preview
@@ -12,24 +16,39 @@ Classes = Sequence[str] | Mapping[int, str] | Mapping[str, str]
 """The name of each of a model's outputs, as a list or by index; or new names for some of its own."""
 
 
+def as_classes(classes: Classes) -> Classes:
+    """What a user passed as `classes=`, as a plain list or dict."""
+    if isinstance(classes, str | Set) or not isinstance(classes, Iterable):
+        raise TypeError(f"`classes` is {classes!r}; pass a list of names, or a dict from the model's to the vocab's")
+    return dict(classes) if isinstance(classes, Mapping | pd.Series) else [str(name) for name in classes]  # type: ignore[return-value]
+
+
 def as_names(classes: Classes, own_names: list[str] | None = None) -> list[str]:
     """The name of each output. `own_names` are the model's, if it has any."""
-    if isinstance(classes, str) or not isinstance(classes, Iterable):
-        raise TypeError(f"`classes` is {classes!r}; pass a list of names, or a dict from the model's to the vocab's")
-    if not isinstance(classes, Mapping):
-        return [str(name) for name in classes]
-    new_name = {str(key): str(name) for key, name in classes.items()}
-    unknown = [key for key, position in zip(new_name, match_names([*new_name], own_names or [])) if position < 0]
-    if unknown and all(key.isdecimal() for key in new_name):
-        return [new_name.get(str(index), "N/A") for index in range(max(map(int, new_name)) + 1)]
-    if unknown or own_names is None:
+    if not isinstance(classes := as_classes(classes), Mapping):
+        return list(classes)
+    keys = list(classes)
+    positions = match_names([str(key) for key in keys], own_names or [])
+    are_indices = all(isinstance(key, Integral) for key in keys) or (
+        -1 in positions and all(str(key).isdecimal() for key in keys)
+    )
+    if are_indices:
+        positions = [int(str(key)) for key in keys]
+    elif unknown := [str(key) for key, position in zip(keys, positions) if position < 0]:
         known = preview(own_names or []) or "unnamed"
         raise ValueError(
             f"`classes` renames {preview(unknown)}, but the model's classes are {known}. "
             "Map the model's names to the vocab's, or pass a list with a name for each of its outputs"
         )
-    renamed = dict(zip(match_names([*new_name], own_names), new_name.values()))
-    return [renamed.get(index, name) for index, name in enumerate(own_names)]
+    names = dict(enumerate(own_names or ())) | dict(zip(positions, map(str, classes.values())))
+    return [names.get(index, "N/A") for index in range(max(names, default=-1) + 1)]
+
+
+def names_of(model: nn.Module) -> list[str] | None:
+    """The classes in a model's `names`, where YOLO's keep theirs."""
+    names = getattr(model, "names", None)
+    is_listing = isinstance(names, Collection) and not isinstance(names, str | Set | Tensor | nn.Module)
+    return (as_names(cast(Classes, names)) or None) if is_listing else None
 
 
 def explain_unmatched(missing: Sequence[str], spare: Sequence[str]) -> str:

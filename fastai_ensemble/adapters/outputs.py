@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..detections import Detections, DetectionSet, checks
 from ..detections.columns import FIELD_PREFIX, NO_FIELDS, Fields
+from ..detections.vocab import common_vocab
 
 _KEYS = ("boxes", "scores", "labels")
 
@@ -22,8 +23,10 @@ class BatchBoxes(NamedTuple):
     counts: list[int]
     """The number of boxes in each image."""
     fields: Fields = NO_FIELDS
-    label_of_class: np.ndarray | None = None
-    """In place of the adapter's, where the output shows that its classes are numbered otherwise."""
+    are_own_classes: bool = False
+    """Whether this is a known detector's raw output, whatever stands around it."""
+    names: list[str] | None = None
+    """The names of the classes, where the output brings them."""
 
 
 def describe(output: object) -> str:
@@ -76,4 +79,5 @@ def read_plain(output: object) -> BatchBoxes | None:
     records = [one.to_torchvision() if isinstance(one, Detections) else one for one in output]
     if not all(isinstance(one, Mapping) and one.keys() >= set(_KEYS) for one in records):
         return None
-    return _from_records(records)
+    names = common_vocab([one.vocab for one in output if isinstance(one, Detections)], "image")
+    return _from_records(records)._replace(names=names)

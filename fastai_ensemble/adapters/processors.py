@@ -44,13 +44,17 @@ def read_processor(processor: Any, family: Sizing) -> Preprocessing:
     if not hasattr(processor, "size") or not hasattr(processor, "do_normalize"):
         raise TypeError(f"`processor` is a {type(processor).__name__}; pass one of transformers' image processors")
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else UNNORMALISED
-    return Preprocessing((np.ravel(mean).tolist(), np.ravel(std).tolist()), _sizing_of(processor, family))
+    # Our white is 1. One that does not rescale was fed either that, or 255 with statistics to match.
+    white = 255 * processor.rescale_factor if processor.do_rescale else 255 if np.max(std) > 1 else 1
+    return Preprocessing(
+        ((np.ravel(mean) / white).tolist(), (np.ravel(std) / white).tolist()), _sizing_of(processor, family)
+    )
 
 
 def checkpoint_processor(model: nn.Module) -> object | None:
     """The image processor that was saved with the checkpoint that `model` came from, if there is one."""
     if model not in _loaded:
-        _loaded[model] = _load(getattr(model, "name_or_path", ""))
+        _loaded[model] = _load(getattr(model.config, "name_or_path", ""))
     return _loaded[model]
 
 
@@ -61,7 +65,8 @@ def _load(name: str) -> object | None:
     try:
         return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError):
-        if not os.path.isdir(name) or os.path.exists(os.path.join(name, "preprocessor_config.json")):
+        saved = os.listdir(name) if os.path.isdir(name) else []
+        if "config.json" not in saved or "preprocessor_config.json" in saved:
             warnings.warn(
                 f"the image processor of {name!r} could not be loaded, so the model gets the size and normalisation "
                 "that are usual in its family; to be sure of them, pass `processor=`",

@@ -2,9 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,26 +14,11 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.ssd import SSD
 
 from ..modes import modes_restored
-from .base import Detector, ImageBoxes, Target
+from .base import Detector, Target
 from .classes import labels_by_position
-from .outputs import BatchBoxes
 from .sizing import Sizing
-from .spec import UNNORMALISED, InputSpec, InvalidOutput
-
-
-class _Watched(NamedTuple):
-    """A model's output, and what was seen on the way to it."""
-
-    output: object
-    is_finite: Tensor | None
-    """Whether each image's heads gave only finite values."""
-    own_boxes: list[Tensor]
-    """The `_signatures` of what the detector handed to a wrapper."""
-
-
-def _signatures(scores: Tensor | np.ndarray, labels: Tensor | np.ndarray) -> Tensor:
-    """A number for each box, which stays the same as long as its score and its label do."""
-    return torch.as_tensor(scores).cpu().double() + 2 * torch.as_tensor(labels).cpu()
+from .spec import UNNORMALISED, InputSpec
+from .wrappers import as_watched
 
 
 def _finite_images(output: object, n_images: int) -> list[Tensor]:
@@ -83,9 +68,18 @@ class TorchvisionDetector(Detector):
     def may_give_background(self) -> bool:
         return self.n_classes() == len(self.vocab or ())  # RetinaNet and FCOS score their background as any class.
 
-    def _may_be_shifted(self) -> bool:
-        """Whether the head's classes are not the vocab's labels, and a wrapper may or may not make up for that."""
-        return bool(self.vocab) and self.is_wrapped and self.label_of_class is None and not self.may_give_background()
+    def match_classes(self, classes: Sequence[str], vocab: list[str]) -> np.ndarray:
+        labels = super().match_classes(classes, vocab)
+        if (
+            isinstance(self.core, GeneralizedRCNN | SSD)
+            and labels[0] >= 0
+            and not (self.is_wrapped or self.custom_decode)
+        ):
+            raise ValueError(
+                f"`classes` starts with {classes[0]!r}, but class 0 of this model is its background, which it never "
+                "reports; build it with one class more, and name that first"
+            )
+        return labels
 
     @contextmanager
     def _limits(self, min_size: tuple[float, ...], max_size: float) -> Iterator[None]:
@@ -104,37 +98,16 @@ class TorchvisionDetector(Detector):
 
     def forward(self, images: Tensor) -> object:
         flags: list[Tensor] = []
-        own_boxes: list[Tensor] = []
 
         def note_flags(_: nn.Module, __: object, output: object) -> None:
             flags.extend(_finite_images(output, len(images)))
-
-        def note_boxes(_: nn.Module, __: object, records: list[dict[str, Tensor]]) -> None:
-            own_boxes.extend(_signatures(record["scores"], record["labels"]) for record in records)
 
         # Left alone, the model would resize every scale back to its own.
         with self._limits((min(images.shape[-2:]),), max(images.shape[-2:])), ExitStack() as hooks:
             for head in self.box_heads():  # Their thresholds drop NaN, so a diverged model would seem to find nothing.
                 hooks.enter_context(head.register_forward_hook(note_flags))
-            if self._may_be_shifted():
-                hooks.enter_context(self.core.register_forward_hook(note_boxes))
-            output = super().forward(images)
-        return _Watched(output, torch.stack(flags).all(0) if flags else None, own_boxes)
-
-    def find(self, output: object, images: Tensor) -> BatchBoxes:
-        output, _, own_boxes = output if isinstance(output, _Watched) else (output, None, [])
-        found = super().find(output, images)
-        if not own_boxes or not sum(found.counts) or self.vocab is None or self.custom_decode is not None:
-            return found
-        # A wrapper that hands the labels on unchanged speaks in the detector's classes.
-        is_handed_on = torch.isin(_signatures(found.scores, found.classes), torch.cat(own_boxes)).all()
-        return found._replace(label_of_class=self.match_head(self.vocab)) if is_handed_on else found
-
-    def split(self, output: object, images: Tensor) -> list[ImageBoxes | InvalidOutput]:
-        found = super().split(output, images)
-        if not isinstance(output, _Watched) or output.is_finite is None:
-            return found
-        return [one if is_finite else InvalidOutput() for one, is_finite in zip(found, output.is_finite.tolist())]
+            watched = as_watched(super().forward(images))
+        return watched._replace(is_finite=torch.stack(flags).all(0) if flags else None)
 
     @property
     def has_loss(self) -> bool:
@@ -145,7 +118,7 @@ class TorchvisionDetector(Detector):
         return images, targets
 
     def target_mode(self, targets: list[Target]) -> AbstractContextManager[object]:
-        if not self._may_be_shifted():
+        if not (self.is_wrapped and self.may_be_shifted()):
             return nullcontext()
         given = torch.cat([target["labels"] for target in targets])
 

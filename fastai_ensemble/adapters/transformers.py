@@ -85,7 +85,8 @@ class TransformersDetector(Detector):
             size = fixed[1], fixed[0]
             return replace(spec, fixed_size=size, sizing=Sizing("squish", size), is_binding=True)
         if getattr(config, "two_stage", False):
-            return InputSpec(stride=1, min_side=_min_side(config.two_stage_num_proposals, [8, 16, 32]))
+            strides = [32, 16, 8][: config.num_feature_levels]
+            return InputSpec(stride=1, min_side=_min_side(config.two_stage_num_proposals, strides))
         return InputSpec(stride=1 if self.family in _ANY_SIZE else None)
 
     def _usual_preprocessing(self) -> tuple[Stats, Sizing]:
@@ -107,6 +108,8 @@ class TransformersDetector(Detector):
         (stats, sizing), processor = self._usual_preprocessing(), processor or checkpoint_processor(self.core)
         if processor is not None:
             return read_processor(processor, sizing)
+        if getattr(self.core.config, "num_channels", 3) != 3:  # Those statistics are of red, green and blue.
+            stats = [float(np.mean(stats[0]))], [float(np.mean(stats[1]))]
         return Preprocessing(stats, sizing if self.family in _ANY_SIZE | _REAL_TIME | _LAYOUT | _WINDOWED else None)
 
     def box_heads(self) -> list[nn.Module]:
@@ -137,8 +140,6 @@ class TransformersDetector(Detector):
         fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
         if "logits" not in fields or "pred_boxes" not in fields:
             return super().read(output, images)
-        is_handed_on = self.label_of_class is None  # By a wrapper, so the classes are the model's own after all.
-        label_of_class = self.match_head(self.vocab) if is_handed_on and self.vocab is not None else None
         logits, boxes = (fields[name].as_subclass(Tensor).float() for name in ("logits", "pred_boxes"))
         n_images, n_queries, n_outputs = logits.shape
         n_classes = len(self._names())
@@ -155,11 +156,12 @@ class TransformersDetector(Detector):
         rows = torch.cat([box_convert(boxes, "cxcywh", "xyxy"), scores[..., None], classes[..., None]], -1)
         rows = rows.flatten(0, 1).cpu()  # One copy to the host.
         corners = rows[:, :4] * torch.tensor(_extent(images))
-        return BatchBoxes(corners, rows[:, 4], rows[:, 5], [n_queries] * n_images, label_of_class=label_of_class)
+        return BatchBoxes(corners, rows[:, 4], rows[:, 5], [n_queries] * n_images, are_own_classes=True)
 
     @property
     def has_loss(self) -> bool:
-        return not self.is_wrapped and self.family not in _LAYOUT
+        takes_labels = "labels" in inspect.signature(self.core.forward).parameters
+        return takes_labels and not self.is_wrapped and self.family not in _LAYOUT
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
         boxes = torch.cat([target["boxes"] for target in targets])
@@ -173,6 +175,14 @@ class TransformersDetector(Detector):
 
     def loss(self, output: Mapping[str, Tensor]) -> Tensor:
         return output["loss"]
+
+    def before_export(self) -> None:
+        # These hooks cannot be pickled, and the next call puts them back.
+        for module in self.core.modules():
+            vars(module).pop("_output_capturing_hooks_installed", None)
+            for key, hook in list(module._forward_hooks.items()):
+                if getattr(hook, "__name__", "") == "output_capturing_hook":
+                    del module._forward_hooks[key]
 
     def constants(self) -> list[nn.Parameter]:
         # By name, since `from_pretrained` forgets that they need no gradient.

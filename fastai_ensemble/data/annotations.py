@@ -16,10 +16,14 @@ def as_set(annotations: AnnotationFile) -> DetectionSet:
     vocab = list(dict.fromkeys([BACKGROUND, *annotations.names]))
     label_of_name = {name: label for label, name in enumerate(vocab)}
     label_of_class, truths = [label_of_name[name] for name in annotations.names], []
+    # Some tools give every drawn box a score of 0 or 1.
+    has_scores = any(0 < score < 1 for image in annotations.images for score in image.fields.get("score", ()))
     for image in annotations.images:
         with naming(image.place):
             labels = [label_of_class[one] for one in image.classes]
-            truths.append(Detections(image.boxes, None, labels, image.stated_size, fields=image.fields))
+            fields = {name: values for name, values in image.fields.items() if name != "score"}
+            scores = np.clip(image.fields["score"], 0, 1) if has_scores else None
+            truths.append(Detections(image.boxes, scores, labels, image.stated_size, fields=fields))
     id_of_name = dict(zip(annotations.names, annotations.category_ids or ()))
     category_ids = None if annotations.category_ids is None else [id_of_name.get(name) for name in vocab]
     files = [image.file for image in annotations.images]
@@ -39,12 +43,17 @@ def check_truth(truth: DetectionSet) -> None:
     if scores is not None and (is_faint := scores < np.float32(_FAINT)).any():
         raise ValueError(
             f"{first_of(is_faint)} score under {_FAINT}, so these are raw predictions. Keep those that you trust as "
-            "pseudo-labels with `preds.as_truth(min_score=0.5)`"
+            "pseudo-labels, with `preds.as_truth(min_score=0.5)` or in their file"
         )
     if (labels == 0).any():
         raise ValueError(
             f"{first_of(labels == 0)} have the label of the background, {BACKGROUND!r}. If the labels count the "
             "classes from 0, leave that name out of the vocab"
+        )
+    if len(boxes) and truth.columns.crowd.all():
+        raise ValueError(
+            "every box is marked as a crowd, as some tools mark masks, so none would be trained on or scored; set "
+            "`iscrowd` to 0 where a box is one object"
         )
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
     if (is_tiny := (np.abs(boxes) < 1.5).all(1) & (areas > 0)).sum() > _MOST_ODD_BOXES * len(boxes):

@@ -8,8 +8,9 @@ from typing import Literal
 import numpy as np
 
 from ..detections import Detections, DetectionSet
+from ..detections.turns import turn_boxes
 from ..formats.images import Header, read_header
-from ..geometry import Size, map_boxes
+from ..geometry import Size
 
 Frame = Literal["upright", "stored"]
 _OVERHANG = 1.05
@@ -71,13 +72,8 @@ def in_upright_frame(
     for file, stated, header in zip(files, truth.catalog.sizes, headers):
         _check_size(file, stated, header)
     turned = {image: header for image, header in enumerate(headers) if header.turn is not None}
-    frames, boxes = (
-        _frames(files, truth, turned) if frame is None else dict.fromkeys(turned, frame),
-        truth.columns.boxes.copy(),
-    )
-    for image, (stored_size, turn, _) in turned.items():
-        if turn is not None and frames[image] == "stored":
-            rows = slice(*truth.offsets[image : image + 2])
-            boxes[rows] = map_boxes(boxes[rows], np.linalg.inv(turn.unorient(stored_size)))
-    catalog = replace(truth.catalog, sizes=[header.size for header in headers])
+    frames = _frames(files, truth, turned) if frame is None else dict.fromkeys(turned, frame)
+    turns = [header.turn if frames.get(image) == "stored" else None for image, header in enumerate(headers)]
+    catalog = replace(truth.catalog, sizes=[header.size for header in headers], turns=turns if any(turns) else None)
+    boxes = turn_boxes(truth.columns.boxes, truth.offsets, catalog, to_upright=True).astype(np.float32)
     return DetectionSet.wrap(truth.columns._replace(boxes=boxes), truth.offsets, catalog)

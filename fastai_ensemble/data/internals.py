@@ -58,9 +58,9 @@ def transforms_of(loader: Loader, event: str) -> list[Transform]:
     return list(pipeline.fs) if isinstance(pipeline, Pipeline) else []
 
 
-def with_transforms(loader: Loader, item_tfms: list[Transform], batch_tfms: list[Transform]) -> Loader:
-    """`loader` with other transforms. It is a copy if they differ, whose order is still drawn by the original."""
-    inner, wanted = unsharded(loader), {"after_item": item_tfms, "after_batch": batch_tfms}
+def with_transforms(loader: Loader, **wanted: list[Transform]) -> Loader:
+    """`loader` with other transforms, by event. If they differ it is a copy, which the original still shuffles."""
+    inner = unsharded(loader)
     changed = {event: tfms for event, tfms in wanted.items() if tfms != transforms_of(inner, event)}
     if not changed:
         return loader
@@ -68,7 +68,7 @@ def with_transforms(loader: Loader, item_tfms: list[Transform], batch_tfms: list
     other.fake_l = copy.copy(loader.fake_l)
     other.fake_l.d, other.fake_l.dataset = other, other.fake_l
     if inner is not loader:
-        other.dl = with_transforms(inner, item_tfms, batch_tfms)
+        other.dl = with_transforms(inner, **wanted)
         return other
     other.randomize, other.get_idxs = loader.randomize, loader.get_idxs
     for event, tfms in changed.items():

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..detections import checks
+from ..formats.images import has_deep_colour
 from ..formats.paths import File
 from .internals import column_steps, input_column, input_getter
 
@@ -26,9 +27,11 @@ def _is_one_item(items: Items) -> bool:
     return isinstance(items, str | bytes | os.PathLike | Image.Image)
 
 
-def _as_readable(item: object) -> object:
-    """An image in memory, in a form that fastai's `PILImage.create` takes."""
+def _as_readable(item: object, takes_depth: bool) -> object:
+    """An image in memory, in a form that its opener takes. fastai's own takes 8 bits alone."""
     if isinstance(item, Image.Image):
+        if has_deep_colour(item) and (file := getattr(item, "filename", "")):
+            return file  # Loading it would keep 8 of its bits.
         try:
             item.load()
         except (OSError, SyntaxError):  # As its file, it fails in the run, which names it and can skip it.
@@ -38,7 +41,7 @@ def _as_readable(item: object) -> object:
     elif isinstance(item, np.ndarray | Tensor) and item.ndim > 1:
         array = checks.as_array(item, "items")
         array = np.moveaxis(array, 0, -1) if isinstance(item, Tensor) and array.ndim == 3 and len(array) <= 4 else array
-        if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,), (4,)):
+        if (array.dtype != np.uint8 and not takes_depth) or array.shape[2:] not in ((), (1,), (3,), (4,)):
             raise TypeError(
                 f"`items` holds {item.dtype} of shape {list(item.shape)}; pass files, PIL images, or uint8 pixels as "
                 "[H, W, C] arrays or [C, H, W] tensors"
@@ -57,8 +60,11 @@ def new_dataset(like: object, items: Items) -> Datasets | list[object]:
         return listed
     if isinstance(like, Datasets):  # A labelled `test_dl` takes its boxes for input too.
         like = Datasets(tls=[input_column(like)], n_inp=1)
+    takes_depth = is_read_by_us(like)
     try:
-        return test_set(like, listed if isinstance(listed, pd.DataFrame) else [_as_readable(item) for item in listed])
+        return test_set(
+            like, listed if isinstance(listed, pd.DataFrame) else [_as_readable(item, takes_depth) for item in listed]
+        )
     except AssertionError as error:
         raise TypeError(f"`items` are not of a kind that the learner's loader reads. {error}") from None
 
@@ -83,6 +89,16 @@ def opens_files(dataset: object) -> bool:
     """Whether a data set's images are opened by fastai or by us. To an opener of the user's, a path may be anything."""
     steps = column_steps(dataset)
     return bool(steps and steps[0]) and steps[0][-1].name in FILE_OPENERS
+
+
+def opens_upright(dataset: object) -> bool:
+    """Whether a data set's images are opened by us, and so upright."""
+    return opens_files(dataset) and column_steps(dataset)[0][-1].name != FILE_OPENERS[0]
+
+
+def is_read_by_us(dataset: object) -> bool:
+    """Whether a data set's images are opened by `ReadImage`, which takes more than 8 bits."""
+    return opens_files(dataset) and column_steps(dataset)[0][-1].name == "ReadImage"
 
 
 def files_of(dataset: object) -> list[File | None] | None:

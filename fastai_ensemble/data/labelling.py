@@ -1,17 +1,19 @@
 """What a data set says of its images' boxes, in the terms of a learner whose vocab may differ from its own."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from fastai.vision.core import PointScaler
 
 from ..detections import Detections, checks
+from ..detections.catalog import Catalog
 from ..detections.ids import complete_ids
 from ..detections.joining import joint_category_ids
 from ..detections.vocab import first_class, joint_vocab, match_names
 from ..formats.json_files import Id
-from ..formats.paths import File
 from ..geometry import Size
+from ..views import SingleView
 from .internals import column_steps
 from .transforms import Annotations, GetBoxes
 
@@ -70,20 +72,25 @@ class Labelling:
             boxes = (boxes + 1) / 2 * np.array(size * 2)
         return self._relabelled(Detections(boxes, None, target[1], size))
 
-    def image_ids(self, files: Sequence[File | None]) -> list[Id] | None:
-        """Each file's id in the annotations that list it, or else one that is none of theirs. `None` without ids."""
-        listings, taken = [], []
-        for annotations in self._all_annotations:
-            if ids := annotations.truth.catalog.image_ids:
-                positions = map(annotations.find, files)
-                listings.append([None if position is None else ids[position] for position in positions])
-                taken += ids
-        # Two annotation files may number their images alike, so the one that lists most has the first claim.
-        listed: list[Id | None] = [None] * len(files)
-        for listing in sorted(listings, key=lambda listing: listing.count(None)):
-            claimed = set(listed)
-            listed = [new if own is None and new not in claimed else own for own, new in zip(listed, listing)]
-        return complete_ids(files, listed, taken if None in listed else ()) if listings else None
-
-    def category_ids(self) -> list[Id | None] | None:
-        return joint_category_ids(self.vocab or [], (one.truth.catalog for one in self._all_annotations))
+    def described(self, catalog: Catalog) -> Catalog:
+        """`catalog` with what the annotations say of its files: their ids and frames, and the classes' ids."""
+        files = catalog.image_files() or [None] * len(catalog.sizes)
+        listings = [(one.truth.catalog, [one.find(file) for file in files]) for one in self._all_annotations]
+        # Two annotation files may number their images and classes alike, so the one that lists most comes first.
+        listings.sort(key=lambda listing: listing[1].count(None))
+        ids: list[Id | None] = [None] * len(files)
+        turns: list[SingleView | None] = [None] * len(files)
+        for own, positions in listings:
+            claimed = set(ids)
+            for image, position in enumerate(positions):
+                if position is not None and ids[image] is None:
+                    turns[image] = own.turns[position] if own.turns else None
+                    if own.image_ids and own.image_ids[position] not in claimed:
+                        ids[image] = own.image_ids[position]
+        taken = [one for own, _ in listings for one in own.image_ids or ()] if None in ids else []
+        return replace(
+            catalog,
+            image_ids=complete_ids(files, ids, taken) if any(own.image_ids for own, _ in listings) else None,
+            category_ids=joint_category_ids(self.vocab or [], (own for own, _ in listings)),
+            turns=turns if any(turns) else None,
+        )

@@ -23,7 +23,7 @@ from .annotations import as_set, check_truth
 from .fitting import without_reflection
 from .frames import Frame, header_of, in_upright_frame
 from .internals import cast_targets
-from .reading import ReadImage, usual_range
+from .reading import ReadImage, usual_ranges
 from .transforms import AnnotatedColumn, Annotations, BoxLabeler, DefaultSize, GetBoxes, GetNames, pad_samples
 
 PathLike = str | os.PathLike[str]
@@ -38,13 +38,29 @@ def _check_repeats(truth: DetectionSet, files: list[Path]) -> None:
             raise ValueError(f"images {first} and {image} are both {file}, with different boxes; join them in one")
 
 
+def _random_split(files: list[Path], valid_pct: float, seed: int | None) -> tuple[list[int], list[int]]:
+    """A file that stands twice is on one side only, and in validation once."""
+    position_of_file = {file: position for position, file in reversed(list(enumerate(files)))}
+    firsts = sorted(position_of_file.values())
+    valid = sorted(firsts[drawn] for drawn in RandomSplitter(valid_pct, seed)(firsts)[1])
+    held_out = {files[position] for position in valid}
+    return [position for position, file in enumerate(files) if file not in held_out], valid
+
+
 def _as_annotations(truth: DetectionSet, files: list[Path], headers: list[Header], frame: Frame | None) -> Annotations:
     """`truth` checked, upright, without scores, and with the background first in its vocab."""
     _check_repeats(truth, files)
     vocab = [BACKGROUND, *(name for name in truth.vocab or () if name != BACKGROUND)]
     truth = in_upright_frame(truth.with_vocab(vocab), files, headers, frame)
     check_truth(truth)
-    catalog = Catalog(truth.catalog.sizes, [*files], truth.catalog.image_ids, vocab, truth.catalog.category_ids)
+    catalog = Catalog(
+        truth.catalog.sizes,
+        [*files],
+        truth.catalog.image_ids,
+        vocab,
+        truth.catalog.category_ids,
+        turns=truth.catalog.turns,
+    )
     return Annotations(DetectionSet.wrap(truth.columns._replace(scores=None), truth.offsets, catalog))
 
 
@@ -94,9 +110,9 @@ class DetectionDataLoaders(DataLoaders):
         headers = [header_of(file) for file in files]
         annotations = _as_annotations(truth, files, headers, frame)
         deep_files = [file for file, header in zip(files, headers) if header.is_deep]
-        read = ReadImage(pixel_range, None if pixel_range else usual_range(deep_files))
+        read = ReadImage(pixel_range, {} if pixel_range else usual_ranges(deep_files))
         names = (annotations.truth.vocab or [])[1:]
-        train, valid = map(list, splitter(files) if splitter else map(sorted, RandomSplitter(valid_pct, seed)(files)))
+        train, valid = map(list, splitter(files)) if splitter else _random_split(files, valid_pct, seed)
         labels = TransformBlock(MultiCategorize(names, add_na=True), item_tfms=BoxLabeler)
         block = DataBlock(
             blocks=(TransformBlock(read, batch_tfms=IntToFloatTensor), BBoxBlock, labels),

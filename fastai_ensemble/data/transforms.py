@@ -145,6 +145,13 @@ class BoxLabeler(BBoxLabeler):
         return {**vars(self), "bbox": None, "lbls": None}
 
 
+def stretch_samples(samples: list) -> list:
+    """Stretch images to the largest, for a batch that is resized as one: padding would shrink the smaller ones more."""
+    width, height = (max(sample[0].shape[axis] for sample in samples) for axis in (-1, -2))
+    stretch = ResizeForModel(Sizing("squish", (width, height)))
+    return [(stretch(image), *target) for image, *target in samples]
+
+
 def pad_samples(samples: list) -> list:  # fastai dispatches on these annotations, and takes plain classes only.
     """Make samples stackable: pad images with black at the right and bottom, and boxes with rows of label 0.
 

@@ -20,7 +20,7 @@ from .internals import VALIDATION, Resizing, is_training_only, resizing_of
 from .transforms import DefaultSize, ResizeForModel, ResizeShorter
 
 _KEEP_THE_GEOMETRY = (ToTensor, IntToFloatTensor, Normalize, ResizeShorter, DefaultSize, ResizeForModel)
-_TRIAL_COLOUR = (200, 120, 60)
+_TRIAL_COLOUR, _RAMP = (190, 120, 60), 30
 # Three boxes whose centres fix an affine map, near the middle so that a crop does not clip or delete them.
 _PROBE = np.array([[0.44, 0.44, 0.48, 0.48], [0.52, 0.44, 0.56, 0.48], [0.44, 0.52, 0.48, 0.56]])
 
@@ -87,23 +87,28 @@ def _probe(tfm: Transform, pixels: RawImage, boxes_are_scaled: bool) -> tuple[Ra
 
 
 def _keeps_colours(tfm: Transform, like: RawImage, boxes_are_scaled: bool) -> bool:
-    """Whether a transform leaves an image of one colour as it is, as one does that only moves pixels."""
-    flat: RawImage
+    """Whether a transform only moves the pixels of a faint ramp, in which each channel has values of its own."""
+    width, height = size_of(like)
+    ramp = (np.linspace(0, _RAMP, width)[:, None] + _TRIAL_COLOUR)[None].repeat(height, 0).round().astype(np.uint8)
+    trial: RawImage
     if isinstance(like, Tensor):
-        colour = torch.tensor(_TRIAL_COLOUR * like.shape[-3])[: like.shape[-3], None, None]
-        flat = torch.zeros_like(like) + (colour / 255 if like.is_floating_point() else colour).to(like)
+        channels = torch.from_numpy(ramp).permute(2, 0, 1)[torch.arange(like.shape[-3]) % 3]
+        trial = torch.zeros_like(like) + (channels / 255 if like.is_floating_point() else channels).to(like)
     else:
-        flat = Image.new("RGB", like.size, _TRIAL_COLOUR).convert(like.mode)
-    before = _middle_pixel(flat)
-    after = _middle_pixel(_probe(tfm, retain_type(flat, like), boxes_are_scaled)[0])
-    return before.shape == after.shape and np.allclose(after, before, rtol=0.02)
+        trial = Image.fromarray(ramp).convert(like.mode)
+    before = _as_planes(trial)
+    result, matrix = _probe(tfm, retain_type(trial, like), boxes_are_scaled)
+    after = _as_planes(result)
+    xs, y = (np.array([0.4, 0.5, 0.6]) * after.shape[2]).astype(int), after.shape[1] // 2
+    own_xs = (np.linalg.inv(matrix) @ [xs, [y] * 3, [1] * 3])[0].astype(int).clip(0, width - 1)
+    return len(before) == len(after) and np.allclose(after[:, y, xs], before[:, 0, own_xs], rtol=0.05)
 
 
-def _middle_pixel(image: RawImage) -> np.ndarray:
-    x, y = (side // 2 for side in size_of(image))
-    return (
-        image[..., y, x].float().cpu().numpy() if isinstance(image, Tensor) else np.ravel(image.getpixel((x, y)) or 0)
-    )
+def _as_planes(image: RawImage) -> np.ndarray:
+    """A `[C, H, W]` copy of an image, or of the first in a batch."""
+    if isinstance(image, Tensor):
+        return image.as_subclass(Tensor).reshape(-1, *image.shape[-3:])[0].float().cpu().numpy().copy()
+    return np.atleast_3d(np.array(image, float)).transpose(2, 0, 1)
 
 
 def _apply_users(tfm: Transform, image: MappedImage[RawImage], boxes_are_scaled: bool) -> MappedImage[RawImage]:

@@ -3,14 +3,16 @@
 import filecmp
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol, Self, TypeVar
 
-from ..formats.json_files import Id, id_key
+from ..formats.json_files import Id
 from ..formats.paths import File, FileIndex, as_posix
 from ..views import SingleView
 from .catalog import Catalog
 from .columns import BoxColumns
-from .vocab import common_vocab
+from .ids import ids_of, number_key
+from .vocab import common_vocab, first_class
 
 Value = TypeVar("Value")
 Set = TypeVar("Set", bound="Cataloged")
@@ -52,7 +54,7 @@ def _merge(
     return [theirs if mine is None else mine for mine, theirs in zip(first, other)]
 
 
-def _check_contents(names: tuple[str, str], pairs: list[tuple[File, File]]) -> None:
+def check_contents(names: tuple[str, str], pairs: list[tuple[File, File]]) -> None:
     """Files of one name in two folders may be a copy or a move, or another split. A few that are at hand tell."""
     for first, other in pairs[:: 1 + len(pairs) // _N_FILES_COMPARED]:
         are_two = os.path.isfile(first) and os.path.isfile(other) and not os.path.samefile(first, other)
@@ -77,21 +79,34 @@ def _check_items(names: tuple[str, str], first: Catalog, other: Catalog) -> None
             if image not in index.find(mine):
                 raise _disagreement("file", names, image, str(mine), str(theirs))
             pairs.append((mine, theirs))
-    _check_contents(names, pairs)
+    check_contents(names, pairs)
+
+
+def _find_ids(own: list[Id], wanted: list[Id]) -> list[list[int]]:
+    positions: dict[str, list[int]] = {}
+    for position, value in enumerate(own):
+        positions.setdefault(number_key(value), []).append(position)
+    return [positions.get(number_key(value), []) for value in wanted]
+
+
+def _check_stems(names: tuple[str, str], first: Catalog, other: Catalog) -> None:
+    """Where one set knows only ids and the other only files, an id that is a file's stem must be that file's."""
+    if (first.image_ids or first.image_files()) and (other.image_ids or other.image_files()):
+        ids, other_ids = ids_of(first), ids_of(other)
+        for image, found in enumerate(_find_ids(other_ids, ids)):
+            if image not in found and (found or first.has_raw_ids or other.has_raw_ids):
+                raise _disagreement("id or stem", names, image, ids[image], other_ids[image])
 
 
 def order_like(own: Catalog, like: Catalog) -> list[int] | None:
-    """Where each image of `like` stands in `own`, by its file or else by its id. `None` if that cannot be told."""
+    """Where each image of `like` stands in `own`, by its file or else its id or stem. `None` if that is unclear."""
     files, wanted = own.image_files(), like.image_files()
     if files is not None and wanted is not None:
         index = FileIndex(files)
         found = [index.find(file) if file else [] for file in wanted]
         n_different = len({as_posix(file) for file in wanted if file})
-    elif own.image_ids is not None and like.image_ids is not None:
-        positions: dict[str, list[int]] = {}
-        for position, value in enumerate(own.image_ids):
-            positions.setdefault(id_key(value), []).append(position)
-        found, n_different = [positions.get(id_key(value), []) for value in like.image_ids], len(set(like.image_ids))
+    elif (own.image_ids or files) and (like.image_ids or wanted):
+        found, n_different = _find_ids(ids_of(own), ids_of(like)), len(set(ids_of(like)))
     else:
         return None
     order = [own[0] for own in found if len(own) == 1]
@@ -118,6 +133,11 @@ def _check_unnamed(name: str, one: Cataloged, vocab: list[str], category_ids: li
             f"the labels of {name}, which go up to {highest}, do not index the others' vocab of {len(vocab)} names. "
             "If it comes from a file, read that with `DetectionSet.load(file, like=targs)`"
         )
+    if first_class(vocab) and not one.columns.labels.all():
+        raise ValueError(
+            f"{name} has no vocab and boxes of label 0, which is the background in the others'. If its classes count "
+            "from 0, name them and match them: `DetectionSet(one, vocab=names).with_vocab(targs.vocab)`"
+        )
 
 
 def common_catalog(sets: Sequence[Cataloged], names: Sequence[str] | None = None) -> Catalog:
@@ -137,6 +157,8 @@ def common_catalog(sets: Sequence[Cataloged], names: Sequence[str] | None = None
         pair, other = (names[0], name), one.catalog
         if named.items is not None and other.items is not None:
             _check_items(pair, named, other)
+        elif (image_ids is None) != (other.image_ids is None):
+            _check_stems(pair, replace(named, image_ids=image_ids), other)
         else:  # Two annotation files may number the same images differently, so the items decide where both have them.
             _merge("id", pair, image_ids, other.image_ids)
         sizes = _merge("size", pair, sizes, other.sizes) or []
@@ -162,6 +184,7 @@ def common_catalog(sets: Sequence[Cataloged], names: Sequence[str] | None = None
         None,
         skipped,
         named.files,
+        next((one.catalog.turns for one in sets if one.catalog.turns), None),
     )
 
 

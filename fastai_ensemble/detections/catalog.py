@@ -77,6 +77,8 @@ class Catalog:
     skipped: tuple[Skipped, ...] = ()
     files: list[File | None] | None = None
     """What was opened for each item, if that is not the item itself, as for the rows of a table."""
+    turns: list[SingleView | None] | None = None
+    """For a photo that was annotated on its stored pixels, what makes those upright. Results files are in them too."""
 
     def image_files(self) -> list[File | None] | None:
         """Each image's file, unless none is known."""
@@ -88,7 +90,15 @@ class Catalog:
     def take(self, rows: list[int]) -> "Catalog":
         images = None if self.images is None else Picked(self.images, rows)
         sizes, items, ids = [self.sizes[row] for row in rows], _pick(self.items, rows), _pick(self.image_ids, rows)
-        return replace(self, sizes=sizes, items=items, image_ids=ids, images=images, files=_pick(self.files, rows))
+        return replace(
+            self,
+            sizes=sizes,
+            items=items,
+            image_ids=ids,
+            images=images,
+            files=_pick(self.files, rows),
+            turns=_pick(self.turns, rows),
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "images"}

@@ -13,13 +13,15 @@ from ..formats.json_files import Id, id_key, naming
 from ..formats.paths import File, FileIndex, as_posix, stem_of
 from ..formats.results import Results
 from . import checks
+from .alignment import check_contents
 from .catalog import Catalog
 from .ids import number_key, sort_key
 from .vocab import BACKGROUND, first_class, match_names
 
 By = Literal["id", "file", "position"]
-ClassNames = Sequence[str] | Mapping[Id, str]
-"""The name of each `category_id`."""
+ClassNames = Sequence[str | None] | Mapping[Id, str | None]
+"""The name of each `category_id`, or `None` to leave its boxes out."""
+DROPPED = -2
 Reading = dict[Id, int]
 """The position that each id in a file stands for, or -1."""
 
@@ -33,8 +35,8 @@ def read_ids(ids: Sequence[Id], known: Sequence[Id | None]) -> Reading:
 def positions_in(reading: Reading, ids: Sequence[Id], explain: Callable[[int], str]) -> np.ndarray:
     """The position for each record. `explain(record)` tells of the first that has none."""
     positions = np.array([reading[value] for value in ids], np.int64)
-    if (positions < 0).any():
-        raise ValueError(explain(int(positions.argmin())))
+    if (positions == -1).any():
+        raise ValueError(explain(int((positions == -1).argmax())))
     return positions
 
 
@@ -65,7 +67,7 @@ def _images_like(results: Results, like: Catalog, by: By | None, path: Path) -> 
     if by == "position" or (by is None and not readings):
         readings["position"] = read_ids(ids, range(len(like.sizes)))
     if not readings:
-        raise ValueError(f"`by` is {by!r}; pass 'position', or 'id' or 'file' if `like` knows its images' ids or files")
+        raise ValueError(f"`by` is {by!r}, but `like` knows no image's {by}")
     fitting = [reading for reading in readings.values() if -1 not in reading.values()]
     if len(fitting) > 1 and fitting[0] != fitting[1]:
         example = next(value for value in ids if fitting[0][value] != fitting[1][value])
@@ -86,7 +88,7 @@ def _images_like(results: Results, like: Catalog, by: By | None, path: Path) -> 
     return positions_in(best, ids, explain)
 
 
-def _labels_like(results: Results, like: Catalog, names: Mapping[Id, str], path: Path) -> np.ndarray:
+def _labels_like(results: Results, like: Catalog, names: Mapping[Id, str | None], path: Path) -> np.ndarray:
     ids, vocab = results.category_ids, like.vocab
     if vocab is None:
         with naming(f"{path} needs `like`, a set that knows the categories"):
@@ -95,28 +97,48 @@ def _labels_like(results: Results, like: Catalog, names: Mapping[Id, str], path:
     reading = read_ids(ids, [] if names else like.category_ids or range(len(vocab)))
     unknown = [value for value, label in reading.items() if label < 0]
     texts = [name_of_key.get(id_key(value), value if isinstance(value, str) else BACKGROUND) for value in unknown]
-    reading |= zip(unknown, match_names(texts, vocab))
+    reading |= zip(unknown, match_names([text or BACKGROUND for text in texts], vocab))
+    reading = {value: -1 if label < first_class(vocab) else label for value, label in reading.items()}
+    reading |= {value: DROPPED for value, text in zip(unknown, texts) if text is None}
 
     def explain(record: int) -> str:
         name = name_of_key.get(id_key(ids[record]))
         return (
             f"{path}: record {record} has the category_id {ids[record]!r}, {f'{name!r}, ' * bool(name)}which is no "
-            "class of the data set; pass `classes=`, a list or a dict with the vocab's name for each of the file's ids"
+            "class of the data set; pass `classes=`, a list or a dict with the vocab's name for each of the file's "
+            "ids, or None for those to leave out"
         )
 
-    return positions_in(
-        {value: -1 if own < first_class(vocab) else own for value, own in reading.items()}, ids, explain
+    return positions_in(reading, ids, explain)
+
+
+def _checked(results: Results, like: Catalog, reading: Reading, path: Path) -> Catalog:
+    """`like`, if the files and sizes that the results name are its own. A size may show that they are upright."""
+    files, turns = like.image_files() or [None] * len(like.sizes), list(like.turns or [None] * len(like.sizes))
+    pairs = [(results.file_names.get(value), files[image]) for value, image in reading.items()]
+    check_contents(
+        (str(path), "`like`"), [(theirs, own) for theirs, own in pairs if theirs and own and os.path.isabs(theirs)]
     )
+    for value, image in reading.items():
+        stated, size, turn = results.sizes.get(value), like.sizes[image], turns[image]
+        if stated is not None and size is not None and stated != (turn.turned_size(size) if turn else size):
+            if stated != size:
+                raise ValueError(
+                    f"{path} says that image {value!r} is {stated[0]}×{stated[1]}, but in `like` it is "
+                    f"{size[0]}×{size[1]}; rescale its boxes, and correct the size"
+                )
+            turns[image] = None
+    return replace(like, turns=turns if any(turns) else None)
 
 
-def _own_catalog(results: Results, names: Mapping[Id, str]) -> Catalog:
+def _own_catalog(results: Results, names: Mapping[Id, str | None]) -> Catalog:
     """All that the file itself tells."""
     ids = sorted({id_key(value): value for value in (*results.image_ids, *results.file_names)}.values(), key=sort_key)
     files: list[object] = [Path(results.file_names[value]) for value in ids if value in results.file_names]
     catalog = Catalog([None] * len(ids), files if files and len(files) == len(ids) else None, ids)
     if not names:
         return replace(catalog, has_raw_ids=True)
-    id_of_name = {BACKGROUND: None} | {name: value for value, name in names.items()}
+    id_of_name = {BACKGROUND: None} | {name: value for value, name in names.items() if name is not None}
     return replace(catalog, vocab=list(id_of_name), category_ids=list(id_of_name.values()))
 
 
@@ -124,9 +146,11 @@ def match_results(
     results: Results, like: Catalog | None, by: By | None, classes: ClassNames | None, path: Path
 ) -> tuple[Catalog, np.ndarray, np.ndarray]:
     """The catalog of the records, which is that of `like` if there is one, and each record's image and label in it."""
-    names = results.class_names
+    names: Mapping[Id, str | None] = results.class_names
     if classes is not None:
         names = classes if isinstance(classes, Mapping) else dict(enumerate(classes))
     catalog = _own_catalog(results, names) if like is None else replace(like, known_labels=None, view=None, skipped=())
     images = _images_like(results, catalog, "id" if like is None else by, path)
+    if like is not None:
+        catalog = _checked(results, catalog, dict(zip(results.image_ids, images.tolist())), path)
     return catalog, images, _labels_like(results, catalog, names, path)

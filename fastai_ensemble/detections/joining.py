@@ -45,4 +45,5 @@ def join_catalogs(first: Catalog, second: Catalog) -> Catalog:
         first.view if first.view == second.view else None,
         first.skipped + second.skipped,
         files if first.files or second.files else None,
+        join(first.turns, second.turns) if first.turns or second.turns else None,
     )

@@ -15,8 +15,9 @@ from ..views import SingleView
 from . import checks
 from .catalog import Catalog, Skipped
 from .columns import BoxColumns, offsets_of
-from .foreign import By, ClassNames, match_results, positions_in, read_ids
+from .foreign import DROPPED, By, ClassNames, match_results, positions_in, read_ids
 from .ids import ids_of
+from .turns import turn_boxes
 
 Regions = list[np.ndarray | None] | None
 """For each image, the `[R, 4]` boxes that a source looked at, or `None` if it saw the image whole."""
@@ -44,6 +45,8 @@ def _as_metadata(catalog: Catalog, regions: Regions) -> Metadata:
         "has_raw_ids": catalog.has_raw_ids,
         "regions": None if regions is None else [None if one is None else one.tolist() for one in regions],
     }
+    if catalog.turns is not None:
+        metadata["turns"] = [None if turn is None else asdict(turn) for turn in catalog.turns]
     if catalog.view is not None:
         metadata["view"] = asdict(catalog.view)
     if catalog.skipped:
@@ -70,8 +73,9 @@ def to_results(contents: Contents) -> Results:
     images, scores = np.fromiter(ids, object).repeat(counts).tolist(), columns.predicted_scores("this set")
     are_unique = len(set(map(id_key, ids))) == len(ids)
     positions = None if are_unique else np.arange(len(ids)).repeat(counts).tolist()
+    boxes = turn_boxes(columns.boxes, offsets, catalog, to_upright=False)
     names = dict(zip(ids, short_names(metadata["items"] or [])))
-    return Results(images, categories, columns.boxes, scores, columns.fields, metadata, names, {}, positions)
+    return Results(images, categories, boxes, scores, columns.fields, metadata, names, positions=positions)
 
 
 def _from_metadata(metadata: Metadata) -> tuple[Catalog, Regions]:
@@ -88,6 +92,7 @@ def _from_metadata(metadata: Metadata) -> tuple[Catalog, Regions]:
         metadata["category_ids"],
         metadata["known_labels"],
         metadata["has_raw_ids"],
+        turns=[None if turn is None else SingleView(**turn) for turn in metadata.get("turns", ())] or None,
         view=SingleView(**metadata["view"]) if "view" in metadata else None,
         skipped=tuple(Skipped(Path(item), reason) for item, reason in metadata.get("skipped", ())),
     )
@@ -126,5 +131,9 @@ def from_results(
         with naming(f"{path}: the entry {KEY!r}"):
             catalog, regions = _from_metadata(results.metadata)
         images, labels = _match_own(results, results.metadata, path)
-    columns = BoxColumns(results.boxes, results.scores, labels, results.fields).take(images.argsort(kind="stable"))
-    return Contents(columns, offsets_of(np.bincount(images, minlength=len(catalog.sizes))), catalog, regions)
+    rows = images.argsort(kind="stable")
+    rows = rows[labels[rows] != DROPPED]
+    columns = BoxColumns(results.boxes, results.scores, labels, results.fields).take(rows)
+    offsets = offsets_of(np.bincount(images[rows], minlength=len(catalog.sizes)))
+    boxes = turn_boxes(columns.boxes, offsets, catalog, to_upright=True).astype(np.float32)
+    return Contents(columns._replace(boxes=boxes), offsets, catalog, regions)

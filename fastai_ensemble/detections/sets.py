@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, Self, TypeVar, overload
+from typing import ClassVar, Self, TypeVar, get_args, overload
 
 import numpy as np
 import pandas as pd
@@ -295,10 +295,15 @@ class DetectionSet(Sequence[Detections]):
             by: What the `image_id`s of such a file are: the `'id'`s of `like`, its `'file'`s' names or stems, or each
                 image's `'position'` in it. By default, whichever of the first two fits.
             classes: The name of each `category_id` of such a file, as a list or a dict, if they are not `like`'s ids.
+                `None` for a name leaves that class out.
         """
         if like is not None and not isinstance(like, DetectionSet):
             raise TypeError(f"`like` is a {type(like).__name__}; pass a `DetectionSet`, such as the targets")
+        if by not in (None, *get_args(By)):
+            raise ValueError(f"`by` is {by!r}; pass one of {get_args(By)}, or None")
         results = read_results(Path(path))
+        if by is not None or classes is not None:  # What the caller says of the records goes before our own entry.
+            results = results._replace(metadata=None)
         saved = cls.wrap(*from_results(results, None if like is None else like.catalog, by, classes, Path(path)))
         if like is None or results.metadata is None:
             return saved

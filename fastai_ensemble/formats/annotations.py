@@ -5,6 +5,7 @@ import mimetypes
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from .json_files import Id
 from .paths import FileIndex, as_posix, files_under
@@ -51,7 +52,10 @@ class ImageFolder:
     def find(self, file_name: str) -> Path:
         """The image `file_name`, whose folders may be those of the machine that it was labelled on."""
         as_written = self.path / as_posix(file_name)
-        found = [] if as_written.exists() else [self._images[position] for position in self._by_name.find(file_name)]
+        if as_written.exists():
+            return as_written
+        from_url = unquote(file_name).rpartition("?d=")[2]  # As Label Studio serves files.
+        found = [self._images[position] for position in self._by_name.find(file_name) or self._by_name.find(from_url)]
         if len(found) > 1:
             raise ValueError(
                 f"{file_name!r} is not in {self.path}, and may be {found[0]} or {found[1]} there; pass the folder that "

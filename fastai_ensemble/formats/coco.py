@@ -41,7 +41,7 @@ def box_of(record: dict) -> list[float]:
 
 
 def read_coco(path: Path, image_folder: Path) -> AnnotationFile:
-    """Every image of `path`, with or without boxes, and their `crowd` and `area`. The names keep the file's order."""
+    """Every image of `path`, with any boxes and their `crowd`, `area` and `score`. The names keep their order."""
     content = read_json(path)
     document = content if isinstance(content, dict) else {}
     listed, categories = index_by_id(path, document, "images"), index_by_id(path, document, "categories")
@@ -58,7 +58,7 @@ def read_coco(path: Path, image_folder: Path) -> AnnotationFile:
                 raise ValueError(f"image {id_of_file[file]!r} is {file.name} too; list each file once")
             id_of_file[file] = image["id"]
             size = as_stated_size(image.get("width"), image.get("height"))
-            images[key] = AnnotatedImage(file, size, [], [], {"crowd": [], "area": []}, place)
+            images[key] = AnnotatedImage(file, size, [], [], {"crowd": [], "area": [], "score": []}, place)
 
     for position, record in enumerate(document.get("annotations") or []):
         with naming(f"{path}: annotations[{position}]"):
@@ -68,6 +68,7 @@ def read_coco(path: Path, image_folder: Path) -> AnnotationFile:
             id_of_name[name], box = category["id"], box_of(record)
             owner = _look_up(images, record, "image_id", "images")
             owner.boxes.append(box)
+            owner.fields["score"].append(1.0 if record.get("score") is None else float(record["score"]))
             owner.classes.append(class_of_name[name])
             owner.fields["crowd"].append(int(record.get("iscrowd") or 0))
             area = float(record.get("area") or 0)  # An object whose area is not positive would be in no score.

@@ -8,7 +8,7 @@ import numpy as np
 PixelRange = tuple[float, float]
 """The values that become black and white."""
 UNIT: PixelRange = (0, 1)
-_UNIT_SLACK = 0.1  # Resampling overshoots.
+_OVERSHOOT = 0.1
 _MIN_SPAN, _MIN_LEVELS = 64, 16
 _MAX_SAMPLES = 1 << 16
 
@@ -32,15 +32,21 @@ def own_range(pixels: np.ndarray) -> PixelRange:
 def to_8_bits(pixels: np.ndarray, pixel_range: PixelRange) -> np.ndarray:
     """uint8 pixels, with `pixel_range` spread over their 256 levels."""
     low, high = pixel_range
-    if pixels.dtype.kind == "u" and pixel_range == (0, 65535):
+    if pixels.dtype.kind == "u" and pixels.itemsize == 2 and pixel_range == (0, 65535):
         return (pixels >> 8).astype(np.uint8)
     levels = np.nan_to_num((pixels - np.float64(low)) * (255 / ((high - low) or 1)), copy=False)
     return levels.clip(0, 255, out=levels).round(out=levels).astype(np.uint8)
 
 
+def fits(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
+    """Whether `pixels` lie in a range that starts at 0. Resampling makes floats overshoot."""
+    (low, high), slack = own_range(pixels), _OVERSHOOT * pixel_range[1] * (pixels.dtype.kind == "f")
+    return -slack <= low and high <= pixel_range[1] + slack
+
+
 def _keeps_contrast(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
     low, high = own_range(pixels)
-    if high > pixel_range[1] or low < pixel_range[0] or (high - low) * 255 / pixel_range[1] < _MIN_SPAN:
+    if not fits(pixels, pixel_range) or (high - low) * 255.0 / pixel_range[1] < _MIN_SPAN:
         return False
     # A dead pixel and a hot one give any image the whole span.
     values = np.unique(pixels.ravel()[:: 1 + pixels.size // _MAX_SAMPLES])
@@ -50,9 +56,11 @@ def _keeps_contrast(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
 def evident_range(pixels: np.ndarray) -> PixelRange | None:
     """The usual range that `pixels` evidently fill: 0 to 1, 255 or 65535."""
     low, high = own_range(pixels)
-    if low == high == 0 or (pixels.dtype.kind == "f" and low >= -_UNIT_SLACK and high <= 1 + _UNIT_SLACK):
+    if low == high == 0:
         return UNIT
-    usual = [(0, 65535)] if pixels.itemsize == 2 else [(0, 255), (0, 65535)]
+    if pixels.dtype.kind == "f" and fits(pixels, UNIT):
+        return UNIT if low == high or (high - low) * 255 >= _MIN_LEVELS else None
+    usual = [(0, 65535)] if pixels.dtype.kind == "u" and pixels.itemsize == 2 else [(0, 255), (0, 65535)]
     return next((one for one in usual if _keeps_contrast(pixels, one)), None)
 
 

@@ -1,13 +1,12 @@
 """Opening image files upright, as a viewer shows them, and in 8-bit RGB."""
 
 import io
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from ..geometry import Size
 from ..views import SingleView
@@ -24,7 +23,7 @@ _TURNS = {
     7: SingleView("v", rot90=True),
     8: SingleView(rot90=True),
 }
-_DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")
+_DEEP_ENDINGS = (";16B", ";16L", ";16N")
 _PNG_TRAILER = 1 << 17
 RangeOf = Callable[[np.ndarray], PixelRange]
 """Gives the range of an image that has more than 8 bits."""
@@ -42,21 +41,35 @@ class Header(NamedTuple):
     @property
     def size(self) -> Size:
         """The size of the upright picture."""
-        width, height = self.stored_size
-        return (height, width) if self.turn and self.turn.rot90 else (width, height)
+        return self.turn.turned_size(self.stored_size) if self.turn else self.stored_size
 
 
 @contextmanager
 def _opened(source: File | bytes) -> Iterator[tuple[Image.Image, BinaryIO]]:
     # Given a name, Pillow maps a plain TIFF into memory, and scrambles one that lies on its side.
-    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file, Image.open(file) as image:
-        yield image, file
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+        try:
+            image = Image.open(file)
+        except UnidentifiedImageError:
+            raise UnidentifiedImageError(
+                "Pillow cannot identify it; of TIFFs with over 8 bits, it reads one channel of up to 32, or three of 16"
+            ) from None
+        with image:
+            yield image, file
 
 
-def _raw_mode(image: Image.Image) -> str:
-    """How the file lays out a pixel."""
-    arguments = next((tile[3] for tile in getattr(image, "tile", ())), "")
-    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+def _layout(image: Image.Image) -> tuple[str, int]:
+    """How the file of an image that is not yet loaded lays out a pixel, and its greatest value in a PPM."""
+    codec, _, _, arguments = next(iter(getattr(image, "tile", ())), ("", None, 0, ""))
+    raw_mode = str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+    return raw_mode, int(arguments[-1]) if codec.startswith("ppm") and image.mode != "1" else 0
+
+
+def has_deep_colour(image: Image.Image) -> bool:
+    """Whether an image that is not yet loaded has 16 bits in each of several channels, of which Pillow keeps 8."""
+    raw_mode, greatest = _layout(image)
+    is_deep_tiff = bool(raw_mode) and np.max(getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, 8)) > 8
+    return len(image.getbands()) > 1 and (raw_mode.endswith(_DEEP_ENDINGS) or greatest > 255 or is_deep_tiff)
 
 
 def _is_deep_grey(image: Image.Image) -> bool:
@@ -66,7 +79,7 @@ def _is_deep_grey(image: Image.Image) -> bool:
 def read_header(path: File) -> Header:
     """The header of an image file. Its orientation, in EXIF or XMP, is the one that `open_upright` applies."""
     with _opened(path) as (image, file):
-        size, is_deep = image.size, _is_deep_grey(image) or bool(_DEEP_COLOUR.fullmatch(_raw_mode(image)))
+        size, is_deep = image.size, _is_deep_grey(image) or has_deep_colour(image)
         if isinstance(image, TiffImagePlugin.TiffImageFile):  # Pillow gives a TIFF's size already turned.
             size = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
         elif image.format == "PNG":  # Its tags may follow the pixels, and only decoding reaches those.
@@ -97,20 +110,36 @@ def _low_bytes(source: File | bytes) -> np.ndarray:
         return np.asarray(_upright(image))
 
 
-def read_pixels(source: File | bytes | Image.Image) -> Image.Image | np.ndarray:
-    """The upright picture: an image if it has 8 bits, or else a `[H, W]` or `[H, W, 3]` array in its own type."""
+def read_pixels(source: File | bytes | Image.Image | np.ndarray) -> Image.Image | np.ndarray:
+    """The upright picture: an image if it has 8 bits, or else the file's values as `[H, W]` or `[H, W, 3]`."""
+    if isinstance(source, np.ndarray):
+        return Image.fromarray(source) if source.dtype == np.uint8 else source[..., :3] if source.ndim == 3 else source
     if isinstance(source, Image.Image):
         image = _upright(source)
-    else:
-        with _opened(source) as (image, _):
-            has_deep_colour, image = _DEEP_COLOUR.fullmatch(_raw_mode(image)), _upright(image)
-        if has_deep_colour:
-            return (np.asarray(image).astype(np.uint16) << 8 | _low_bytes(source))[..., :3]
-    return np.asarray(image) if _is_deep_grey(image) else image
+        return np.asarray(image) if _is_deep_grey(image) else image
+    with _opened(source) as (image, _):
+        (raw_mode, greatest), is_deep_colour, image = _layout(image), has_deep_colour(image), _upright(image)
+    if greatest > 255:  # Pillow has scaled these to its own range.
+        return (np.asarray(image) * (greatest / (255 if is_deep_colour else 65535))).round().astype(np.uint16)
+    if not is_deep_colour:
+        return np.asarray(image) if _is_deep_grey(image) else image
+    if not raw_mode.endswith(_DEEP_ENDINGS):
+        raise ValueError("Pillow scrambles a 16-bit TIFF whose channels lie in separate planes; save it interleaved")
+    low_bytes = _low_bytes(source)[..., :3] if raw_mode.startswith("RGB") else 0
+    return np.asarray(image.convert("RGB")).astype(np.uint16) << 8 | low_bytes
 
 
-def open_upright(source: File | bytes | Image.Image, range_of: RangeOf = own_range) -> Image.Image:
+def _without_alpha(image: Image.Image) -> Image.Image:
+    """RGB. A drawing in one colour, whose shape is all in its transparency, is laid on the opposite colour."""
+    colours = image.convert("RGB")
+    only_colour = colours.getcolors(1) if image.has_transparency_data else None
+    if only_colour is None or image.convert("RGBA").getcolors(1):
+        return colours
+    return Image.composite(colours, ImageOps.invert(colours), image.convert("RGBA"))
+
+
+def open_upright(source: File | bytes | Image.Image | np.ndarray, range_of: RangeOf = own_range) -> Image.Image:
     """The upright picture in 8-bit RGB. By default a deeper one is stretched, as for showing it."""
     pixels = read_pixels(source)
     image = Image.fromarray(to_8_bits(pixels, range_of(pixels))) if isinstance(pixels, np.ndarray) else pixels
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return image if image.mode == "RGB" else _without_alpha(image)

@@ -17,6 +17,8 @@ from typing import NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 
+from ..geometry import Size
+from .annotations import as_stated_size
 from .coco import box_of, category_name, index_by_id
 from .json_files import Id, id_key, naming, read_json
 
@@ -39,6 +41,7 @@ class Metadata(TypedDict):
     known_labels: list[int] | None
     has_raw_ids: bool
     regions: list[list[list[float]] | None] | None
+    turns: NotRequired[list[dict | None]]
     view: NotRequired[dict]
     skipped: NotRequired[list[list[str]]]
 
@@ -49,7 +52,7 @@ class Results(NamedTuple):
     image_ids: list[Id]
     category_ids: list[Id]
     boxes: np.ndarray
-    """`[N, 4]` float32 `x1, y1, x2, y2`."""
+    """`[N, 4]` `x1, y1, x2, y2`."""
     scores: np.ndarray
     fields: Mapping[str, np.ndarray]
     metadata: Metadata | None
@@ -58,6 +61,8 @@ class Results(NamedTuple):
     """The file of each image id, as far as the records or the document tell."""
     class_names: Mapping[Id, str] = {}
     """The name of each category id, in a whole COCO document."""
+    sizes: Mapping[Id, Size] = {}
+    """The stated size of each image id, in such a document."""
     positions: list[int] | None = None
     """Each record's image, where the set holds one id twice."""
 
@@ -145,7 +150,7 @@ def _read_records(path: Path, records: list) -> Results:
             category_ids.append(record["category_id"])
             boxes.append(box_of(record))
             scores.append(score)
-    arrays = np.array(boxes, np.float32).reshape(-1, 4), np.array(scores, np.float32)
+    arrays = np.array(boxes, np.float64).reshape(-1, 4), np.array(scores, np.float32)
     return Results(image_ids, category_ids, *arrays, {}, None, file_names)
 
 
@@ -171,7 +176,10 @@ def _read_document(path: Path, document: dict) -> Results:
     ids = {*results.image_ids, *(image["id"] for image in images.values())}  # 7 in one list may be '7' in the other.
     file_names = {own: str(name) for own in ids if (name := images.get(id_key(own), {}).get("file_name"))}
     class_names = {category["id"]: category_name(path, category) for category in categories.values()}
-    return results._replace(file_names={**results.file_names, **file_names}, class_names=class_names)
+    with naming(f"{path}: the size of an image"):
+        stated = {key: as_stated_size(image.get("width"), image.get("height")) for key, image in images.items()}
+    sizes = {own: size for own in ids if (size := stated.get(id_key(own)))}
+    return results._replace(file_names={**results.file_names, **file_names}, class_names=class_names, sizes=sizes)
 
 
 def _as_current(entry: dict) -> dict:

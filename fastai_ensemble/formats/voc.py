@@ -53,7 +53,7 @@ def read_voc(xml_folder: Path, image_folder: Path) -> AnnotationFile:
             file = folder.twin_of(path) or folder.find(str(path.parent / _text(root, "filename")))
             if file in images:
                 raise ValueError(f"{images[file][0].place} describes {file.name} too; keep one file per image")
-            objects = root.findall("object")  # Not `iter`: an object's parts have boxes of their own.
+            objects = root.findall("object") + root.findall("objects/object")  # Not `iter`: parts have boxes too.
             size = as_stated_size(*((root.findtext(f"size/{side}") or "").strip() for side in ("width", "height")))
             image = AnnotatedImage(file, size, [_box_of(one) for one in objects], [], {}, place)
             images[file] = image, [_text(one, "name") for one in objects]

@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 
 from ..adapters import Detector
-from ..adapters.classes import explain_unmatched
 from ..detections import DetectionSet
+from ..detections.vocab import preview
 
 
 def warn_of_unknown_classes(detector: Detector, preds: DetectionSet, targs: DetectionSet) -> None:
@@ -14,11 +14,13 @@ def warn_of_unknown_classes(detector: Detector, preds: DetectionSet, targs: Dete
     known, vocab = preds.catalog.known_labels, targs.vocab
     if known is None or vocab is None:
         return
-    present = np.unique(targs.columns.labels)
-    missing = [vocab[label] for label in np.setdiff1d(present, known)]
-    if missing:
-        text = detector.describe_unmatched() if vocab == detector.vocab else None
-        warnings.warn(text or explain_unmatched(missing, []), stacklevel=4)
+    if not len(np.setdiff1d(targs.columns.labels, known)):
+        return
+    if added := vocab[len(detector.vocab or ()) :]:
+        text = f"the learner's vocab lacks the classes {preview(added, 30)} of this data, so none of them will be found"
+        warnings.warn(text, stacklevel=5)
+    if unmatched := detector.describe_unmatched():
+        warnings.warn(unmatched, stacklevel=5)
 
 
 def warn_of_cap(detector: Detector, targs: DetectionSet) -> None:
@@ -26,7 +28,7 @@ def warn_of_cap(detector: Detector, targs: DetectionSet) -> None:
     cap, most = detector.max_boxes(), int(np.diff(targs.offsets).max(initial=0))
     if cap is not None and most > cap[0]:
         warnings.warn(
-            f"an image has {most:,} objects, but the model gives at most {cap[0]:,} boxes, which caps its score; raise "
+            f"an image has more objects than the {cap[0]:,} boxes that the model gives, which caps its score; raise "
             f"its `{cap[1]}`, or pass `views=Views(tile=...)` to `tta_wbf`",
-            stacklevel=4,
+            stacklevel=5,
         )

@@ -1,8 +1,8 @@
 """The learner for object detection."""
 
+import os
 import random
 import warnings
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import pandas as pd
@@ -13,12 +13,13 @@ from fastcore.foundation import L
 from fastcore.meta import delegates
 from torch import nn
 
-from ..adapters import Classes, Decode, Preprocessing, Stats
-from ..adapters.classes import as_names
+from ..adapters import Classes, Decode, Preprocessing, Stats, adapt
+from ..adapters.classes import as_classes
 from ..adapters.spec import IMAGENET, UNNORMALISED
 from ..adapters.transformers import TransformersDetector
 from ..data.internals import Loader
 from ..data.items import Item, Items
+from ..data.labelling import vocab_in
 from ..data.reading import check_depth
 from ..detections import Detections, mean_ap
 from .inference import DetectorSettings, Inference, Predictions, detector_of
@@ -27,12 +28,15 @@ from .training import DetectionCallback, backbone_and_head, model_loss
 from .validation import PlainDetections
 
 
-def _preprocessing_in_0_1_0(model: nn.Module) -> Preprocessing:
-    """What a learner that 0.1.0 exported was trained with: its loader's size, and these statistics."""
-    for module in filter(TransformersDetector.recognises, model.modules()):
-        is_raw = getattr(module.config, "model_type", None) in ("rt_detr", "rt_detr_v2", "d_fine")
-        return Preprocessing(UNNORMALISED if is_raw else IMAGENET)
-    return Preprocessing()
+def _as_in_0_1_0(learn: "DetectionLearner") -> DetectorSettings:
+    """The settings under which a learner that 0.1.0 exported goes on with its own size, statistics and labels."""
+    settings, vocab = learn.detector_settings, vocab_in(learn.dls)
+    detector, stats = adapt(learn.model, None, decode=lambda *_: []), None
+    if isinstance(detector, TransformersDetector):
+        stats = UNNORMALISED if detector.family in ("rt_detr", "rt_detr_v2", "d_fine") else IMAGENET
+    elif settings.classes is None and (settings.decode or detector.n_classes() is None):
+        settings = settings._replace(classes=vocab)
+    return settings._replace(preprocessing=Preprocessing(stats), vocab=vocab)
 
 
 class DetectionLearner(Learner):
@@ -43,7 +47,12 @@ class DetectionLearner(Learner):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if self.detector_settings.preprocessing is None:
-            self.detector_settings = self.detector_settings._replace(preprocessing=_preprocessing_in_0_1_0(self.model))
+            self.detector_settings = _as_in_0_1_0(self)
+
+    def export(self, fname: str | os.PathLike[str] = "export.pkl", *args: object, **kwargs: object) -> None:
+        """Export the learner without its data, for `load_learner`."""
+        detector_of(self).before_export()
+        super().export(fname, *args, **kwargs)
 
     def one_batch(self, i: int, b: tuple[object, ...]) -> None:
         try:
@@ -139,8 +148,10 @@ def detection_learner(
     options = {**kwargs, **{name: kwargs.get(name) or value for name, value in defaults.items()}}
     options["cbs"] = [DetectionCallback(), PlainDetections(), *L(kwargs.get("cbs"))]
     learn = DetectionLearner(dls, model, **options)
-    classes = classes if classes is None else dict(classes) if isinstance(classes, Mapping) else as_names(classes)
-    learn.detector_settings = settings = DetectorSettings(classes, decode, stats, stride, fixed_size)
+    classes = None if classes is None else as_classes(classes)
+    learn.detector_settings = settings = DetectorSettings(
+        classes, decode, stats, stride, fixed_size, vocab=vocab_in(dls)
+    )
     detector = detector_of(learn)  # A head that does not fit the vocab is refused now, and not after an epoch.
     if processor is not None and not isinstance(detector, TransformersDetector):
         raise TypeError(

@@ -1,6 +1,7 @@
 """Several learners on the same images, with their classes matched by name."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Unpack
 
@@ -8,15 +9,16 @@ import numpy as np
 from fastai.learner import Learner
 from fastcore.meta import delegates
 
-from ..data.items import Items, image_inputs
+from ..data.items import Items, files_of, image_inputs, new_dataset, opens_files, opens_upright
 from ..detections import DetectionSet
 from ..detections.alignment import common_catalog
 from ..detections.catalog import Skipped
 from ..detections.vocab import BACKGROUND, joint_vocab
+from ..formats.images import read_header
 from ..fusion import check_options, fuse
 from ..fusion.options import OptionsBeyondWeights, as_weights
 from ..views import SingleView, as_views
-from .folds import check_disjoint, check_unseen
+from .folds import check_folds, check_unseen
 from .inference import Inference, Predictions, Sources, fuse_or_keep
 from .runs import Errors
 
@@ -32,6 +34,20 @@ def _views_per_learner(learners: Sequence[Learner], views: ViewsOfEach) -> list[
     if len(views) != len(learners):
         raise ValueError(f"`views` has {len(views)} entries for {len(learners)} learners; pass one `Views` for each")
     return [as_views(own) for own in views]
+
+
+def _check_one_frame(learners: Sequence[Learner], items: Items | None) -> None:
+    """Refuse turned photos, if some learners see them upright and others as they are stored."""
+    datasets = [learn.dls[1].dataset for learn in learners]
+    if len({opens_upright(dataset) for dataset in datasets if opens_files(dataset)}) < 2:
+        return
+    for file in files_of(datasets[0] if items is None else new_dataset(datasets[0], items)) or ():
+        with suppress(OSError):  # The run names it, and can skip it.
+            if file is not None and read_header(file).turn is not None:
+                raise ValueError(
+                    f"{file} has an orientation, which `DetectionDataLoaders` applies and fastai's `ImageBlock` does "
+                    "not, so the learners' boxes would not agree; make all their loaders in one way"
+                )
 
 
 def _joint_vocab(sets: Sequence[DetectionSet]) -> list[str]:
@@ -73,6 +89,7 @@ def ensemble_preds(
     if items is None:
         check_unseen(learners)
     items = list(items) if isinstance(items, Iterator) else items
+    _check_one_frame(learners, items)
     runs: list[tuple[list[int], list[DetectionSet]]] = []
     skipped: dict[int, Skipped] = {}
     targs = None
@@ -98,7 +115,7 @@ def oof_preds(
     `views` and `errors` are those of `tta_wbf`.
     """
     per_learner = _views_per_learner(learners, as_views(views))
-    check_disjoint(learners)
+    check_folds(learners)
     sources: list[DetectionSet] = []
     targs = None
     for learn, own_views in zip(learners, per_learner):

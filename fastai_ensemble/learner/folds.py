@@ -2,16 +2,18 @@
 
 import filecmp
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 
 from fastai.learner import Learner
 
-from ..data.items import files_of
+from ..data.items import files_of, items_of
 from ..formats.paths import File, name_of
 
 
 def _files(learn: Learner, ds_idx: int) -> list[File]:
-    return [file for file in files_of(getattr(learn.dls[ds_idx], "dataset", None)) or () if file is not None]
+    dataset = getattr(learn.dls[ds_idx], "dataset", None)
+    return [file for file in files_of(dataset) or items_of(dataset) or () if isinstance(file, str | os.PathLike)]
 
 
 def _is_same_image(first: File, other: File) -> bool:
@@ -35,6 +37,12 @@ def check_unseen(learners: Sequence[Learner]) -> None:
     not_held_out = set(_shared(valid, _files(learners[0], 0)))
     held_out = [file for file in valid if file not in not_held_out]
     for position, learn in enumerate(learners[1:], 1):
+        if held_out and not any(len(loader.dataset) for loader in learn.dls.loaders):
+            warnings.warn(
+                f"learner {position} was exported, and cannot tell whether it trained on learner 0's validation set; "
+                "if they are folds, a score on it is too good",
+                stacklevel=3,
+            )
         if seen := next(_shared(held_out, _files(learn, 0)), None):
             raise ValueError(
                 f"learner {position} trains on images of learner 0's validation set, such as {seen}, so a score on it "
@@ -43,11 +51,17 @@ def check_unseen(learners: Sequence[Learner]) -> None:
             )
 
 
-def check_disjoint(learners: Sequence[Learner]) -> None:
-    """Refuse learners whose validation sets overlap, since those images would count twice."""
+def check_folds(learners: Sequence[Learner]) -> None:
+    """Refuse learners that train on their own validation images, or share some, which would count twice."""
     earlier: list[File] = []
     for position, learn in enumerate(learners):
         valid = _files(learn, 1)
+        if not len(learn.dls[1].dataset):
+            raise ValueError(
+                f"learner {position} has no validation set; after `load_learner`, set its `dls` to its fold's"
+            )
+        if seen := next(_shared(valid, _files(learn, 0)), None):
+            raise ValueError(f"learner {position} trains on {seen}, which is in its own validation set")
         if twice := next(_shared(valid, earlier), None):
             raise ValueError(
                 f"{twice} is in the validation sets of learner {position} and of an earlier one, so they are no folds; "

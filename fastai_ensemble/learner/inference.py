@@ -11,7 +11,7 @@ from fastai.torch_core import get_model
 from ..adapters import Classes, Decode, Detector, InputSpec, Preprocessing, Stats, adapt
 from ..data.fitting import fit_loader
 from ..data.internals import Loader
-from ..data.items import Items
+from ..data.items import Items, is_read_by_us
 from ..data.labelling import Labelling, vocab_in
 from ..data.reading import check_depth
 from ..data.source import OpenedImages, scaler_of
@@ -39,6 +39,8 @@ class DetectorSettings(NamedTuple):
     fixed_size: bool = False
     preprocessing: Preprocessing | None = None
     """The model's own, as it was when the learner was made."""
+    vocab: list[str] | None = None
+    """That of the loaders then, which a head without names goes on numbering its classes by."""
 
 
 def _settings_of(learn: Learner) -> DetectorSettings | None:
@@ -48,25 +50,29 @@ def _settings_of(learn: Learner) -> DetectorSettings | None:
 def detector_of(learn: Learner, decode: Decode | None = None) -> Detector:
     """The adapter for the learner's model, with the settings that `detection_learner` was given."""
     settings = _settings_of(learn) or DetectorSettings()
-    return adapt(get_model(learn.model), vocab_in(learn.dls), decode or settings.decode, settings.classes)
+    vocab = vocab_in(learn.dls)
+    if vocab and settings.vocab and set(vocab) <= set(settings.vocab):
+        vocab = settings.vocab
+    return adapt(get_model(learn.model), vocab, decode or settings.decode, settings.classes)
 
 
 def only_predicts(learn: Learner) -> bool:
     """Whether a learner has no loss, or only the one that fastai guesses from its blocks, which cannot take boxes."""
-    return not callable(learn.loss_func) or learn.loss_func is getattr(learn.dls.train_ds, "loss_func", None)
+    return not callable(learn.loss_func) or type(learn.loss_func) is type(
+        getattr(learn.dls.train_ds, "loss_func", None)
+    )
 
 
 def input_of(learn: Learner, detector: Detector, loader: Loader) -> InputSpec:
     """The model's own input, with what `detection_learner` was told.
 
-    Any other learner that can train does so on its loader's batches as they are, so those are its input.
+    Any other learner's is its loader's batches as they are, unless it can neither train nor was given a normalisation.
     """
     spec, told = detector.input, _settings_of(learn)
-    if told is None and not only_predicts(learn):
-        return replace(spec, stats=None)
+    if told is None and only_predicts(learn) and is_read_by_us(learn.dls.train_ds) and not normalizers_of(loader):
+        told = DetectorSettings(preprocessing=detector.preprocessing())
     if told is None:
-        stats, sizing = detector.preprocessing()
-        return replace(spec, stats=None if normalizers_of(loader) else stats, sizing=spec.sizing or sizing)
+        return replace(spec, stats=None)
     own = told.preprocessing or Preprocessing()
     return replace(
         spec,
@@ -104,7 +110,7 @@ class Inference:
         self.detector, self.views = detector_of(learn, decode), as_views(views)
         relatives = [getattr(one, "dataset", None) for one in (loader, *getattr(learn.dls, "loaders", ()))]
         self.labelling = Labelling(dataset, self.detector.vocab, relatives, scaler_of(loader))
-        loader, spec, _ = fit_loader(loader, input_of(learn, self.detector, loader), is_padded=False)
+        loader, spec, _ = fit_loader(loader, input_of(learn, self.detector, loader), learn.dls[0], is_padded=False)
         self.run = LearnerRun(learn, loader, dataset, self.views, self.detector, spec, BoxReducer, self.labelling)
 
     def _catalog(self, outcome: Outcome[ViewBoxes, Detections]) -> Catalog:
@@ -115,14 +121,13 @@ class Inference:
             [image.size for _, image in outcome.finished],
             items,
             vocab=labelling.vocab,
-            category_ids=labelling.category_ids(),
             images=Picked(OpenedImages(source.dataset), indices),
             skipped=tuple(skipped),
         )
         files = [source.files[index] for index in indices] if source.files else []
         if any(files) and files != catalog.image_files():
             catalog = replace(catalog, files=files)
-        return replace(catalog, image_ids=labelling.image_ids(catalog.image_files() or [None] * len(indices)))
+        return labelling.described(catalog)
 
     def as_sets(self, outcome: Outcome[ViewBoxes, Detections]) -> Sources:
         """The finished images of a run, in their order."""
@@ -145,14 +150,19 @@ class Inference:
         return sources, DetectionSet(truths).with_catalog(catalog) if truths and len(truths) == len(images) else None
 
     def run_all(self, errors: Errors) -> tuple[Outcome[ViewBoxes, Detections], Sources]:
-        """The outcome for all the images and its sets, with a warning where the model could not score in full."""
+        """The outcome for all the images and its sets."""
         outcome = self.run.run_all(errors)
         sources, targs = self.as_sets(outcome)
-        if targs is not None:
-            warn_of_unknown_classes(self.detector, sources[0], targs)
-            if all(view.tile is None for view in self.views):
-                warn_of_cap(self.detector, targs)
+        self.warn_of_limits(sources[0], targs)
         return outcome, (sources, targs)
+
+    def warn_of_limits(self, source: DetectionSet, targs: DetectionSet | None) -> None:
+        """Warn where the model could not score in full, whatever it has learned."""
+        if targs is None:
+            return
+        warn_of_unknown_classes(self.detector, source, targs)
+        if all(view.tile is None for view in self.views):
+            warn_of_cap(self.detector, targs)
 
     def sources_of(self, indices: Iterable[int]) -> Sources:
         """The sources of some images, on this rank alone."""

@@ -53,7 +53,9 @@ def pick_data(learn: Learner, ds_idx: int, dl: Loader, items: Items | None) -> t
     if not hasattr(loader, "dataset"):
         raise TypeError(f"`dl` is a {type(loader).__name__}; pass a `DataLoader`, such as `dls.test_dl(files)`")
     if items is None and not len(loader.dataset):
-        raise ValueError("the loader is empty, as in a learner from `load_learner`; pass the images as `items=`")
+        raise ValueError(
+            "the loader is empty, as after `load_learner` or a split of very few images; pass the images as `items=`"
+        )
     return loader, loader.dataset if items is None else new_dataset(loader.dataset, items)
 
 

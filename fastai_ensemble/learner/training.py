@@ -72,7 +72,9 @@ class DetectionCallback(Callback):
     def _begin_pass(self) -> None:
         self.contexts.close()
         self.detector = detector = detector_of(self.learn)
-        self.fitted = fit_loader(self.dl, input_of(self.learn, detector, unsharded(self.dl)), is_padded=True)
+        self.fitted = fit_loader(
+            self.dl, input_of(self.learn, detector, unsharded(self.dl)), self.dls[0], is_padded=True
+        )
         self.learn.dl, self.renormalize = self.fitted.loader, renormalizer(unsharded(self.dl), self.fitted.spec.stats)
         classes = label_table(detector.vocab, vocab_in(self.dl), detector.class_of_label())
         self.classes = None if classes is None else classes.to(next(self.model.parameters()).device)

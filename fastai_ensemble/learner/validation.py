@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Unpack
 
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelBatchException
 from fastai.learner import Recorder
 from fastai.torch_core import find_bs
 from fastcore.meta import delegates
@@ -52,6 +52,7 @@ class _OriginalPixels(Callback):
         self.n_done += n_images
         n_all = len(self.inference.run.source)
         sources, targs = self.inference.sources_of(index % n_all for index in range(start, start + n_images))
+        self.inference.warn_of_limits(sources[0], targs)
         self.learn.pred, self.learn.yb = self.merge(sources), () if targs is None else (targs,)
 
     def after_validate(self) -> None:
@@ -78,9 +79,10 @@ class WBFCallback(_OriginalPixels):
     def merge(self, sources: list[DetectionSet]) -> DetectionSet:
         return fuse(sources, **self.fusion)
 
-    def after_pred(self) -> None:
-        if only_predicts(self.learn):
-            self.learn.yb, self.learn.loss = (), no_loss(self.xb[0])
+    def before_batch(self) -> None:
+        if only_predicts(self.learn) and self.is_needed():  # Without a loss, the plain pass has no use.
+            self.learn.loss = no_loss(self.xb[0])
+            raise CancelBatchException
 
 
 class PlainDetections(_OriginalPixels):

@@ -12,6 +12,8 @@ from matplotlib.lines import Line2D
 from PIL import Image
 from torch import Tensor
 
+from ..formats.depth import own_range, to_8_bits
+
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442"]
 """Okabe and Ito's colours, which colour-blind readers can tell apart."""
 _PANEL_INCHES = 4.5
@@ -68,4 +70,4 @@ def displayable(image: Image.Image | np.ndarray | Tensor) -> np.ndarray:
         array = array[..., :3] if array.shape[2] >= 3 else array[..., 0]
     if array.dtype == np.uint8 or (array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1):
         return array
-    return (array - array.min()) / max(np.ptp(array), 1e-12)
+    return to_8_bits(array, own_range(array))

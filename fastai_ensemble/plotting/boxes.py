@@ -15,6 +15,7 @@ from ..detections import Detections, DetectionSet
 from ..detections.alignment import common_catalog, in_one_order
 from ..detections.vocab import first_class
 from ..formats.images import open_upright
+from ..formats.paths import File
 from ..geometry import Size
 from .axes import Figsize, Style, add_legend, axes_grid, axes_or_new, displayable, line_style
 
@@ -23,6 +24,14 @@ Backdrop = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | None
 MIN_SCORE = 0.3
 _MAX_BOXES, _MAX_TAGS = 2_000, 60
 _MAX_SIDE = 1600
+
+
+def _in_frame_of(image: File | Image.Image, size: Size | None) -> Image.Image:
+    """The picture upright, unless boxes for an image of `size` are evidently in its stored pixels."""
+    upright = open_upright(image)
+    if size is not None and size != upright.size and size[::-1] == upright.size:
+        return open_upright(np.asarray(image if isinstance(image, Image.Image) else Image.open(image).convert("RGB")))
+    return upright
 
 
 def draw_backdrop(ax: Axes, image: Backdrop, size: Size | None, boxes: Sequence[Detections]) -> None:
@@ -34,7 +43,7 @@ def draw_backdrop(ax: Axes, image: Backdrop, size: Size | None, boxes: Sequence[
         ax.set_axis_on()
         ax.set_facecolor("0.85")
         return
-    pixels = displayable(open_upright(image) if isinstance(image, str | os.PathLike) else image)
+    pixels = displayable(_in_frame_of(image, size) if isinstance(image, str | os.PathLike | Image.Image) else image)
     (height, width), step = pixels.shape[:2], 1 + max(pixels.shape[:2]) // (2 * _MAX_SIDE)
     ax.imshow(pixels[::step, ::step], cmap="gray", extent=(0, width, height, 0))
     ax.set_axis_off()
@@ -111,10 +120,11 @@ def show_detections(
 def _image_of(images: DetectionSet, index: int) -> Backdrop:
     """Image `index` of a set, if it can be found."""
     if images.catalog.images is not None:
-        return images.catalog.images[index]
+        image = images.catalog.images[index]  # As the loader saw it, whatever its orientation says.
+        return np.asarray(image) if isinstance(image, Image.Image) else image
     item = None if images.items is None else images.items[index]
     if isinstance(item, str | os.PathLike):
-        return open_upright(item) if os.path.isfile(item) else None
+        return item if os.path.isfile(item) else None
     return item if isinstance(item, np.ndarray | Tensor | Image.Image) else None
 
 
