@@ -35,7 +35,7 @@ from scenes import SCENES, block_dls, plain_learner, write_scenes
 from test_detection_learner import coco_dls, inputs_of
 
 from fastai_ensemble.data import internals
-from fastai_ensemble.data.items import FILE_OPENERS
+from fastai_ensemble.data.contents import FILE_OPENERS
 from fastai_ensemble.segmentation.block import PILClassMask, TensorClassMask
 
 ROOT = Path(__file__).parents[1]

@@ -11,8 +11,8 @@ from fasttransform import Transform
 from PIL import Image
 
 from ..adapters import InputSpec
+from .contents import opens_files
 from .internals import Loader, is_training_only, transforms_of, unsharded, with_transforms
-from .items import opens_files
 from .source import LoaderSource
 from .transforms import DefaultSize, ResizeForModel, ResizeShorter, stretch_samples
 

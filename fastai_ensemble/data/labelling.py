@@ -87,7 +87,7 @@ class Labelling:
                     turns[image] = own.turns[position] if own.turns else None
                     if own.image_ids and own.image_ids[position] not in claimed:
                         ids[image] = own.image_ids[position]
-        taken = [one for own, _ in listings for one in own.image_ids or ()] if None in ids else []
+        taken = [one.taken_ids for one in self._all_annotations] if None in ids else []
         return replace(
             catalog,
             image_ids=complete_ids(files, ids, taken) if any(own.image_ids for own, _ in listings) else None,

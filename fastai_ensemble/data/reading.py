@@ -13,8 +13,8 @@ from torch import Tensor
 from ..formats.depth import UNIT, PixelRange, ask_for_range, evident_range, fits, own_range
 from ..formats.images import RangeOf, open_upright, read_header, read_pixels
 from ..formats.json_files import naming
+from .contents import files_of
 from .internals import fresh_header, opens_in_8_bits
-from .items import files_of
 
 _N_SAMPLED, _N_CHECKED = 16, 3
 

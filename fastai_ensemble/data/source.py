@@ -13,8 +13,8 @@ from torch import Tensor
 from ..formats.paths import File
 from ..geometry import Size, affine
 from ..tta import MappedImage, RawImage, size_of
+from .contents import files_of, items_of
 from .internals import Loader, as_validation, in_own_mode, input_column, n_workers, transforms_of
-from .items import files_of, items_of
 from .uncropped import run_uncropped
 
 Truth = TypeVar("Truth", covariant=True)

@@ -16,6 +16,8 @@ from PIL import Image
 
 from ..adapters.sizing import Sizing
 from ..detections import Detections, DetectionSet
+from ..detections.ids import number_key
+from ..formats.paths import File
 from ..geometry import Size
 from .internals import replace_steps
 from .reading import as_pil_image
@@ -75,6 +77,15 @@ class ResizeForModel(Transform):
         return self.sizing.resize(image.as_subclass(torch.Tensor)[None])[0].as_subclass(type(image))
 
 
+def _inode(file: File) -> tuple[int, int] | None:
+    """What all the paths and links to one file have in common, where its file system tells."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if status.st_ino else None
+
+
 class Annotations:
     """The truth of a data set, by image file."""
 
@@ -83,15 +94,22 @@ class Annotations:
         self._position = {item: position for position, item in enumerate(truth.items or ())}
 
     @cached_property
-    def _position_of_real_path(self) -> dict[str, int]:
-        return {os.path.realpath(str(file)): position for file, position in self._position.items()}
+    def _file_of_inode(self) -> dict[tuple[int, int] | None, object]:
+        return {_inode(str(file)): file for file in self._position}
+
+    @cached_property
+    def taken_ids(self) -> frozenset[str]:
+        """The `number_key` of each image's id."""
+        return frozenset(map(number_key, self.truth.catalog.image_ids or ()))
 
     def find(self, item: object) -> int | None:
         """The position of an image file, however its path is spelled, or `None` if it is not among these."""
         if not isinstance(item, str | os.PathLike):
             return None
-        position = self._position.get(Path(item))
-        return self._position_of_real_path.get(os.path.realpath(item)) if position is None else position
+        if (position := self._position.get(Path(item))) is not None or (inode := _inode(item)) is None:
+            return position
+        twin = self._file_of_inode.get(inode)
+        return self._position[twin] if twin and _inode(str(twin)) == inode else None  # A deleted file's is used again.
 
     def position(self, item: object) -> int:
         position = self.find(item)

@@ -1,7 +1,8 @@
 """The id that an image goes by in a results file: its data set's, or else one made from its file's name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence, Set
 from os.path import realpath
+from typing import cast
 
 from ..formats.json_files import Id, id_key
 from ..formats.paths import File, as_posix, name_of, stem_of
@@ -18,10 +19,11 @@ def _is_same_file(first: str | None, other: str | None) -> bool:
     return first == other or (first is not None and other is not None and realpath(first) == realpath(other))
 
 
-def complete_ids(files: Sequence[File | None], listed: Sequence[Id | None], taken: Iterable[Id] = ()) -> list[Id]:
+def complete_ids(files: Sequence[File | None], listed: Sequence[Id | None], taken: Sequence[Set[str]] = ()) -> list[Id]:
     """`listed`, with an id for each image that has none, or whose id is an earlier file's.
 
-    That is the first of its stem, its name and its path that is no other image's and not `taken`.
+    That is the first of its stem, its name and its path that is no other image's and in none of the sets of
+    `number_key`s that are `taken`.
     """
     paths = [None if file is None else as_posix(file) for file in files]
     owner_of_id: dict[str, str | None] = {}
@@ -29,17 +31,21 @@ def complete_ids(files: Sequence[File | None], listed: Sequence[Id | None], take
     for image, (own, path) in enumerate(zip(listed, paths)):
         if own is not None and not _is_same_file(owner_of_id.setdefault(id_key(own), path), path):
             ids[image] = None
-    reserved = {number_key(own) for own in (*taken, *ids) if own is not None}
+    if None not in ids:
+        return cast(list[Id], ids)
+    reserved = {number_key(own) for own in ids if own is not None}
     for spell in (stem_of, name_of, as_posix):
         spelled = {image: spell(path) for image, path in enumerate(paths) if path is not None and ids[image] is None}
         owners: dict[str, set[str | None]] = {}
         for image, name in spelled.items():
             owners.setdefault(name, set()).add(paths[image])
         for image, name in spelled.items():
-            if len(owners[name]) == 1 and number_key(name) not in reserved:
+            if len(owners[name]) == 1 and not any(number_key(name) in keys for keys in (reserved, *taken)):
                 ids[image] = name
         reserved |= {number_key(name) for image, name in spelled.items() if ids[image] is not None}
-    return [(f"image {image}" if reserved else image) if own is None else own for image, own in enumerate(ids)]
+    return [
+        (f"image {image}" if reserved or any(taken) else image) if own is None else own for image, own in enumerate(ids)
+    ]
 
 
 def ids_of(catalog: Catalog) -> list[Id]:

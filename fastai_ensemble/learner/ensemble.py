@@ -9,7 +9,8 @@ import numpy as np
 from fastai.learner import Learner
 from fastcore.meta import delegates
 
-from ..data.items import Items, files_of, image_inputs, new_dataset, opens_files, opens_upright
+from ..data.contents import files_of, image_inputs, opens_files, opens_upright
+from ..data.items import Items, new_dataset
 from ..detections import DetectionSet
 from ..detections.alignment import common_catalog
 from ..detections.catalog import Skipped

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from fastai.learner import Learner
 
-from ..data.items import files_of, items_of
+from ..data.contents import files_of, items_of
 from ..formats.paths import File, name_of
 
 

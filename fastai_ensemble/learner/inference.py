@@ -9,9 +9,10 @@ from fastai.learner import Learner
 from fastai.torch_core import get_model
 
 from ..adapters import Classes, Decode, Detector, InputSpec, Preprocessing, Stats, adapt
+from ..data.contents import is_read_by_us
 from ..data.fitting import fit_loader
 from ..data.internals import Loader
-from ..data.items import Items, is_read_by_us
+from ..data.items import Items
 from ..data.labelling import Labelling, vocab_in
 from ..data.reading import check_depth
 from ..data.source import OpenedImages, scaler_of

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..adapters import Adapter, InputSpec
+from ..data.contents import check_files_exist
 from ..data.internals import Loader, autocast_dtype, has_callback, unsharded
-from ..data.items import Items, check_files_exist, new_dataset
+from ..data.items import Items, new_dataset
 from ..data.source import LoaderSource, TruthReader
 from ..distributed import any_failure, failing_together, gather, own_shard, world_size
 from ..geometry import Size
