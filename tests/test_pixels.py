@@ -260,6 +260,12 @@ def test_results_files_are_in_the_frame_of_their_annotation_file(tmp_path):
     del records[0]["fastai_ensemble"]
     file.write_text(json.dumps(records))
     assert DetectionSet.load(file, like=targs) == preds
+    DetectionSet(preds, image_ids=preds.catalog.image_ids, category_ids=preds.catalog.category_ids).save(file)
+    assert DetectionSet.load(file, like=targs, by="id") == preds  # Upright, as most frameworks read a photo.
+    DetectionSet(preds[:4], image_ids=range(100, 104), category_ids=preds.catalog.category_ids).save(file)
+    with pytest.raises(ValueError, match="do not show in which frame; pass `frame="):
+        DetectionSet.load(file, like=targs, by="id")
+    assert DetectionSet.load(file, like=targs, frame="upright")[:4] == preds[:4]
 
 
 def test_learners_that_see_a_photo_differently_are_not_fused(tmp_path):

@@ -3,18 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from ..detections import Detections, DetectionSet
-from ..detections.turns import turn_boxes
+from ..detections import DetectionSet
+from ..detections.turns import STATE_THE_FRAME, Frame, check_frame, evident_frame, turn_boxes
 from ..formats.images import Header, read_header
 from ..geometry import Size
-
-Frame = Literal["upright", "stored"]
-_OVERHANG = 1.05
-_STATE_IT = "pass `frame='upright'` if they were drawn as a viewer shows the photos, or else `frame='stored'`"
 
 
 def header_of(file: Path) -> Header:
@@ -35,30 +30,18 @@ def _check_size(file: Path, stated: Size | None, header: Header) -> None:
         )
 
 
-def _evident_frame(file: Path, truth: Detections, header: Header) -> Frame | None:
-    """What a photo's stated size and its boxes show. They can only where its two frames differ in shape."""
-    if header.size == header.stored_size:
-        return None
-    sizes: dict[Frame, Size] = {"upright": header.size, "stored": header.stored_size}
-    reach = truth.columns.boxes[:, 2:].max(0, initial=0)
-    fitting = [frame for frame, size in sizes.items() if (reach <= np.multiply(size, _OVERHANG)).all()]
-    stated = next((frame for frame, size in sizes.items() if size == truth.size), None)
-    if stated is not None and fitting and stated not in fitting:
-        raise ValueError(
-            f"the stated size of {file.name} is the {stated} one, but its boxes fit the other; {_STATE_IT}"
-        )
-    return stated or (fitting[0] if len(fitting) == 1 else None)
-
-
 def _frames(files: Sequence[Path], truth: DetectionSet, turned: dict[int, Header]) -> dict[int, Frame]:
     """The frame of each turned photo: its own evident one, or else that of the others."""
-    evident = {image: _evident_frame(files[image], truth[image], header) for image, header in turned.items()}
+    evident = {
+        image: evident_frame(files[image].name, truth[image].columns.boxes, truth[image].size, header.size, header.turn)
+        for image, header in turned.items()
+    }
     example = {frame: files[image].name for image, frame in evident.items() if frame is not None}
     unsure = next((files[image].name for image, frame in evident.items() if frame is None and len(truth[image])), None)
     if len(example) > 1 and unsure is not None:
         raise ValueError(
             f"the boxes of {example['upright']} were drawn on the upright picture and those of {example['stored']} on "
-            f"the stored pixels, so those of {unsure} may be either; {_STATE_IT}"
+            f"the stored pixels, so those of {unsure} may be either; {STATE_THE_FRAME}"
         )
     return {image: frame or next(iter(example), "upright") for image, frame in evident.items()}
 
@@ -67,8 +50,7 @@ def in_upright_frame(
     truth: DetectionSet, files: Sequence[Path], headers: Sequence[Header], frame: Frame | None
 ) -> DetectionSet:
     """`truth` in the pixels and with the sizes of its upright images. `frame` says what it was drawn on."""
-    if frame not in (None, "upright", "stored"):
-        raise ValueError(f"`frame` is {frame!r}; {_STATE_IT}")
+    check_frame(frame)
     for file, stated, header in zip(files, truth.catalog.sizes, headers):
         _check_size(file, stated, header)
     turned = {image: header for image, header in enumerate(headers) if header.turn is not None}

@@ -15,13 +15,14 @@ from fasttransform import Transform
 
 from ..detections import BACKGROUND, DetectionSet
 from ..detections.catalog import Catalog
+from ..detections.turns import Frame
 from ..formats.coco import read_coco
 from ..formats.depth import PixelRange, as_pixel_range
 from ..formats.images import Header
 from ..formats.voc import read_voc
 from .annotations import as_set, check_truth
 from .fitting import without_reflection
-from .frames import Frame, header_of, in_upright_frame
+from .frames import header_of, in_upright_frame
 from .internals import cast_targets
 from .reading import ReadImage, usual_ranges
 from .transforms import AnnotatedColumn, Annotations, BoxLabeler, DefaultSize, GetBoxes, GetNames, pad_samples

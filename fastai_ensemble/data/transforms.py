@@ -94,8 +94,11 @@ class Annotations:
         self._position = {item: position for position, item in enumerate(truth.items or ())}
 
     @cached_property
-    def _file_of_inode(self) -> dict[tuple[int, int] | None, object]:
-        return {_inode(str(file)): file for file in self._position}
+    def _files_of_inode(self) -> dict[tuple[int, int] | None, list[Path]]:
+        files: dict[tuple[int, int] | None, list[Path]] = {}
+        for file in map(Path, map(str, self._position)):
+            files.setdefault(_inode(file), []).append(file)
+        return files
 
     @cached_property
     def taken_ids(self) -> frozenset[str]:
@@ -108,8 +111,9 @@ class Annotations:
             return None
         if (position := self._position.get(Path(item))) is not None or (inode := _inode(item)) is None:
             return position
-        twin = self._file_of_inode.get(inode)
-        return self._position[twin] if twin and _inode(str(twin)) == inode else None  # A deleted file's is used again.
+        # A deleted file's inode is used again, and duplicates may be links to one.
+        twins = [file for file in self._files_of_inode.get(inode, ()) if _inode(file) == inode]
+        return self._position[min(twins, key=lambda file: file.name != Path(item).name)] if twins else None
 
     def position(self, item: object) -> int:
         position = self.find(item)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from . import checks
 from .alignment import check_contents
 from .catalog import Catalog
 from .ids import number_key, sort_key
+from .turns import STATE_THE_FRAME, Frame, evident_frame
 from .vocab import BACKGROUND, first_class, match_names
 
 By = Literal["id", "file", "position"]
@@ -24,6 +25,23 @@ ClassNames = Sequence[str | None] | Mapping[Id, str | None]
 DROPPED = -2
 Reading = dict[Id, int]
 """The position that each id in a file stands for, or -1."""
+
+
+class Hints(NamedTuple):
+    """What the user says of a file. See `DetectionSet.load`."""
+
+    by: By | None
+    classes: ClassNames | None
+    frame: Frame | None
+
+
+class Matched(NamedTuple):
+    """A catalog, each record's image and label in it, and the frame of the boxes on its turned photos."""
+
+    catalog: Catalog
+    images: np.ndarray
+    labels: np.ndarray
+    frame: Frame
 
 
 def read_ids(ids: Sequence[Id], known: Sequence[Id | None]) -> Reading:
@@ -112,23 +130,33 @@ def _labels_like(results: Results, like: Catalog, names: Mapping[Id, str | None]
     return positions_in(reading, ids, explain)
 
 
-def _checked(results: Results, like: Catalog, reading: Reading, path: Path) -> Catalog:
-    """`like`, if the files and sizes that the results name are its own. A size may show that they are upright."""
-    files, turns = like.image_files() or [None] * len(like.sizes), list(like.turns or [None] * len(like.sizes))
+def _check_images(results: Results, like: Catalog, reading: Reading, path: Path) -> None:
+    """Refuse results whose files or stated sizes show that they are of other images than `like`'s."""
+    files = like.image_files() or [None] * len(like.sizes)
     pairs = [(results.file_names.get(value), files[image]) for value, image in reading.items()]
     check_contents(
         (str(path), "`like`"), [(theirs, own) for theirs, own in pairs if theirs and own and os.path.isabs(theirs)]
     )
     for value, image in reading.items():
-        stated, size, turn = results.sizes.get(value), like.sizes[image], turns[image]
-        if stated is not None and size is not None and stated != (turn.turned_size(size) if turn else size):
-            if stated != size:
-                raise ValueError(
-                    f"{path} says that image {value!r} is {stated[0]}×{stated[1]}, but in `like` it is "
-                    f"{size[0]}×{size[1]}; rescale its boxes, and correct the size"
-                )
-            turns[image] = None
-    return replace(like, turns=turns if any(turns) else None)
+        stated, size, turn = results.sizes.get(value), like.sizes[image], like.turns and like.turns[image]
+        if stated and size and stated not in (size, turn.turned_size(size) if turn else size):
+            raise ValueError(
+                f"{path} says that image {value!r} is {stated[0]}×{stated[1]}, but in `like` it is "
+                f"{size[0]}×{size[1]}; rescale its boxes, and correct the size"
+            )
+
+
+def _frame_of(results: Results, like: Catalog, images: np.ndarray, path: Path) -> Frame:
+    """Where photos were annotated on their stored pixels, results may be in those or upright."""
+    order, frames = images.argsort(kind="stable"), set()
+    for rows in np.split(order, np.flatnonzero(np.diff(images[order])) + 1) if like.turns and len(order) else ():
+        value, size, turn = results.image_ids[rows[0]], like.sizes[images[rows[0]]], (like.turns or [])[images[rows[0]]]
+        if size is not None and turn is not None:
+            frames.add(evident_frame(f"image {value!r}", results.boxes[rows], results.sizes.get(value), size, turn))
+    evident = [frame for frame in frames if frame is not None]
+    if frames and len(evident) != 1:
+        raise ValueError(f"{path} has boxes on turned photos, and they do not show in which frame; {STATE_THE_FRAME}")
+    return evident[0] if evident else "upright"
 
 
 def _own_catalog(results: Results, names: Mapping[Id, str | None]) -> Catalog:
@@ -142,15 +170,15 @@ def _own_catalog(results: Results, names: Mapping[Id, str | None]) -> Catalog:
     return replace(catalog, vocab=list(id_of_name), category_ids=list(id_of_name.values()))
 
 
-def match_results(
-    results: Results, like: Catalog | None, by: By | None, classes: ClassNames | None, path: Path
-) -> tuple[Catalog, np.ndarray, np.ndarray]:
-    """The catalog of the records, which is that of `like` if there is one, and each record's image and label in it."""
+def match_results(results: Results, like: Catalog | None, hints: Hints, path: Path) -> Matched:
+    """The records in the images and classes of `like`, or else in their own."""
+    by, classes, frame = hints
     names: Mapping[Id, str | None] = results.class_names
     if classes is not None:
         names = classes if isinstance(classes, Mapping) else dict(enumerate(classes))
     catalog = _own_catalog(results, names) if like is None else replace(like, known_labels=None, view=None, skipped=())
     images = _images_like(results, catalog, "id" if like is None else by, path)
     if like is not None:
-        catalog = _checked(results, catalog, dict(zip(results.image_ids, images.tolist())), path)
-    return catalog, images, _labels_like(results, catalog, names, path)
+        _check_images(results, like, dict(zip(results.image_ids, images.tolist())), path)
+    labels = _labels_like(results, catalog, names, path)
+    return Matched(catalog, images, labels, frame or _frame_of(results, catalog, images, path))

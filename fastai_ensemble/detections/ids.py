@@ -22,8 +22,8 @@ def _is_same_file(first: str | None, other: str | None) -> bool:
 def complete_ids(files: Sequence[File | None], listed: Sequence[Id | None], taken: Sequence[Set[str]] = ()) -> list[Id]:
     """`listed`, with an id for each image that has none, or whose id is an earlier file's.
 
-    That is the first of its stem, its name and its path that is no other image's and in none of the sets of
-    `number_key`s that are `taken`.
+    That is the first of its stem, its name and its path that is no other image's, and whose `number_key` is in none
+    of the sets that are `taken`.
     """
     paths = [None if file is None else as_posix(file) for file in files]
     owner_of_id: dict[str, str | None] = {}

@@ -15,7 +15,7 @@ from ..views import SingleView
 from . import checks
 from .catalog import Catalog, Skipped
 from .columns import BoxColumns, offsets_of
-from .foreign import DROPPED, By, ClassNames, match_results, positions_in, read_ids
+from .foreign import DROPPED, Hints, match_results, positions_in, read_ids
 from .ids import ids_of
 from .turns import turn_boxes
 
@@ -120,20 +120,18 @@ def _match_own(results: Results, metadata: Metadata, path: Path) -> tuple[np.nda
     )
 
 
-def from_results(
-    results: Results, like: Catalog | None, by: By | None, classes: ClassNames | None, path: Path
-) -> Contents:
+def from_results(results: Results, like: Catalog | None, hints: Hints, path: Path) -> Contents:
     """The records, in the images and classes of the file's own metadata, or else as `match_results` finds them."""
     regions = None
     if results.metadata is None:
-        catalog, images, labels = match_results(results, like, by, classes, path)
+        catalog, images, labels, frame = match_results(results, like, hints, path)
     else:
         with naming(f"{path}: the entry {KEY!r}"):
             catalog, regions = _from_metadata(results.metadata)
-        images, labels = _match_own(results, results.metadata, path)
+        (images, labels), frame = _match_own(results, results.metadata, path), "stored"
     rows = images.argsort(kind="stable")
     rows = rows[labels[rows] != DROPPED]
     columns = BoxColumns(results.boxes, results.scores, labels, results.fields).take(rows)
     offsets = offsets_of(np.bincount(images[rows], minlength=len(catalog.sizes)))
-    boxes = turn_boxes(columns.boxes, offsets, catalog, to_upright=True).astype(np.float32)
-    return Contents(columns._replace(boxes=boxes), offsets, catalog, regions)
+    boxes = turn_boxes(columns.boxes, offsets, catalog, to_upright=True) if frame == "stored" else columns.boxes
+    return Contents(columns._replace(boxes=boxes.astype(np.float32)), offsets, catalog, regions)

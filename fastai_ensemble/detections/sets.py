@@ -20,10 +20,11 @@ from .alignment import common_catalog, order_like
 from .catalog import Catalog, Lookup, Picked
 from .checks import Numbers
 from .columns import AREA, BoxColumns, join_columns, offsets_of
-from .foreign import By, ClassNames
+from .foreign import By, ClassNames, Hints
 from .joining import join_catalogs
 from .saving import Contents, Regions, from_results, to_results
 from .single import Detections, Origin
+from .turns import Frame, check_frame
 from .vocab import common_vocab, joint_vocab, match_names
 
 Value = TypeVar("Value")
@@ -285,6 +286,7 @@ class DetectionSet(Sequence[Detections]):
         *,
         by: By | None = None,
         classes: ClassNames | None = None,
+        frame: Frame | None = None,
     ) -> "DetectionSet":
         """Read a file in COCO's results format, from `save` or from another framework, or a COCO document with scores.
 
@@ -296,15 +298,18 @@ class DetectionSet(Sequence[Detections]):
                 image's `'position'` in it. By default, whichever of the first two fits.
             classes: The name of each `category_id` of such a file, as a list or a dict, if they are not `like`'s ids.
                 `None` for a name leaves that class out.
+            frame: Whether its boxes are on the `'upright'` picture or the `'stored'` pixels, for photos that were
+                annotated on those. By default, the one that they fit.
         """
         if like is not None and not isinstance(like, DetectionSet):
             raise TypeError(f"`like` is a {type(like).__name__}; pass a `DetectionSet`, such as the targets")
         if by not in (None, *get_args(By)):
             raise ValueError(f"`by` is {by!r}; pass one of {get_args(By)}, or None")
-        results = read_results(Path(path))
-        if by is not None or classes is not None:  # What the caller says of the records goes before our own entry.
+        check_frame(frame)
+        results, hints = read_results(Path(path)), Hints(by, classes, frame)
+        if any(hint is not None for hint in hints):  # What the caller says of the records goes before our own entry.
             results = results._replace(metadata=None)
-        saved = cls.wrap(*from_results(results, None if like is None else like.catalog, by, classes, Path(path)))
+        saved = cls.wrap(*from_results(results, None if like is None else like.catalog, hints, Path(path)))
         if like is None or results.metadata is None:
             return saved
         order = order_like(saved.catalog, like.catalog)
