@@ -108,6 +108,8 @@ def test_a_wrapper_gives_the_bare_models_classes(tmp_path, build, favoured, n_cl
 
 class Trainable(Wrapper):
     def forward(self, images, targets=None):
+        if targets is None:
+            return super().forward(images)
         return self.inner(images, targets=[one | {"labels": one["labels"] - self.shift} for one in targets])
 
 
@@ -115,6 +117,21 @@ class Trainable(Wrapper):
 def test_a_wrapper_trains_the_bare_models_classes(tmp_path, n_classes, shift):
     dls, model = coco_loaders(tmp_path), retinanet(n_classes)
     assert detection_learner(dls, Trainable(model, shift)).validate() == detection_learner(dls, model).validate()
+
+
+class Renumbering(Wrapper):
+    def forward(self, images):
+        records = [one | {"labels": torch.tensor(self.shift)[one["labels"]]} for one in self.inner(images)]
+        return [{key: values[one["labels"] > 0] for key, values in one.items()} for one in records]
+
+
+@pytest.mark.parametrize("labels", [[3, 1, 2], [1, 1, 1], [0, 1, 2, 3, 0, 0, 0]])
+def test_a_wrappers_own_labels_stay_even_where_they_equal_the_detectors(tmp_path, labels):
+    model = retinanet(len(labels))
+    model.score_thresh, model.head.classification_head.cls_logits.bias.data[1] = 0.3, 3
+    assert set(
+        detection_learner(coco_loaders(tmp_path), Renumbering(model, labels)).predict(paint(*SCENES[0])).names
+    ) == {"blue"}
 
 
 def test_a_wrapper_that_hands_on_another_heads_labels_is_refused(tmp_path):

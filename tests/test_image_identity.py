@@ -115,6 +115,14 @@ def test_a_listed_image_has_its_id_and_any_other_its_stem(tmp_path):
     assert DetectionSet.load(tmp_path / "found.json") == preds
 
 
+def test_positions_can_be_asked_for(tmp_path):
+    preds, _ = results_of(coco_loaders(tmp_path, ALIKE))
+    records = saved_records(DetectionSet(preds, image_ids=range(5)), tmp_path)
+    assert [(one["image_id"], one["category_id"], one["file_name"]) for one in records] == [
+        (n, 10, f"scene{n}.png") for n in range(5)
+    ]
+
+
 def test_two_annotation_files_that_share_ids(tmp_path):
     (tmp_path / "other").mkdir()
     document = coco_document(ALIKE[:2])

@@ -443,3 +443,12 @@ def test_a_compiled_model_trains(tmp_path):
     dls, model = loaders(tmp_path, item_tfms=ResizeShorter(64)), detr()
     with torch.compiler.set_stance("force_eager"):
         assert detection_learner(dls, torch.compile(model)).validate() == detection_learner(dls, model).validate()
+
+
+def test_a_model_that_takes_only_squares_gets_the_loaders_size(tmp_path):
+    model = Reader(accepts=lambda height, width: height == width)
+    preds, _ = Learner(loaders(tmp_path, ODD[:2], item_tfms=Resize(128)), model).tta_wbf()
+    assert {image.shape[1:] for image in model.seen} == {(128, 128)} and [one.names[0] for one in preds] == [
+        "red",
+        "green",
+    ]

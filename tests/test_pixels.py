@@ -190,8 +190,9 @@ def test_a_deep_tiff_on_its_side(tmp_path, picture, options):
     assert np.abs(seen_by(learn, file) - np.atleast_3d(picture)).max() < 0.006
 
 
-def test_dead_and_hot_pixels_hide_no_flat_image(tmp_path):
-    thermal = (7950 + 200 * RAMP).astype(np.uint16)
+@pytest.mark.parametrize(("low", "span"), [(7950, 200), (0, 4095), (7950, 10)])
+def test_dead_and_hot_pixels_hide_no_flat_image(tmp_path, low, span):
+    thermal = (low + span * RAMP).astype(np.uint16)
     thermal[0, :2] = 0, 65535
     with pytest.raises(ValueError, match="pixel_range="):
         loaders_of([write_deep(tmp_path / "a.png", thermal)])

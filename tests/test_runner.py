@@ -26,6 +26,9 @@ class Brightness:
 
     model, input = nn.Identity(), InputSpec(stride=8)
 
+    def prepare(self, images):
+        pass
+
     def forward(self, images):
         return images[:, 0]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 from ..detections import BACKGROUND, Detections, checks
 from ..detections.columns import BoxColumns, offsets_of
 from ..detections.vocab import first_class
+from ..modes import modes_restored
 from .classes import Classes, as_names, explain_unmatched, labels_by_name, names_of
 from .outputs import BatchBoxes, describe, read_plain
 from .spec import InputSpec, InvalidOutput, Preprocessing
-from .wrappers import Watched, as_watched, is_handed_on, signatures
+from .wrappers import classes_handed_on, one_of_each, plant_plain, signatures
 
 Decode = Callable[..., Sequence[Detections]]
 """`decode(output, images)` gives one `Detections` per image, in the batch's pixels."""
@@ -26,6 +28,9 @@ _HOW_TO_DECODE = (
     "It must be a list of {'boxes', 'scores', 'labels'} per image or a [B, N, 6] tensor of x1, y1, x2, y2, score, "
     "label; for anything else pass `decode=`, a function from `(output, images)` to a list of `Detections`"
 )
+
+_handed_on: WeakKeyDictionary[nn.Module, WeakKeyDictionary[object, list[int]]] = WeakKeyDictionary()
+"""What each model was found to hand on, alone or through a `decode`."""
 
 
 class ImageBoxes(NamedTuple):
@@ -81,6 +86,7 @@ class Detector:
             self.label_of_class = self.match_classes(self.names, vocab)
         elif vocab is not None and decode is None and not self.is_wrapped:  # A wrapper numbers classes its own way.
             self.label_of_class = self.match_head(vocab)
+        self._is_prepared = False
 
     @staticmethod
     def recognises(module: nn.Module) -> bool:
@@ -127,10 +133,38 @@ class Detector:
         names = self.own_names()
         return None if names is None else labels_by_name(names, vocab)
 
-    def may_be_shifted(self) -> bool:
-        """Whether the detector's classes are no labels, and a wrapper or a `decode` may or may not make up for that."""
-        is_known = self.n_classes() is not None or self.own_names() is not None
-        return bool(self.vocab) and self.label_of_class is None and is_known and not self.may_give_background()
+    def plant(self, output: object, rows: Tensor, images: Tensor) -> object:
+        """The detector's `output` for `images`, with `[N, 6]` `rows` in place of each image's boxes."""
+        return plant_plain(output, rows)
+
+    def _try_every_class(self, n_classes: int, image: Tensor) -> list[int]:
+        planted: list[np.ndarray] = []
+
+        def replace_output(_: nn.Module, __: object, output: object) -> object:
+            output = self.plant(output, one_of_each(n_classes, image), image)
+            planted.extend(signatures(found) for found in [self.read(output, image)] if found is not None)
+            return output
+
+        with torch.no_grad(), modes_restored(self.model), self.core.register_forward_hook(replace_output):
+            self.model.eval()
+            return classes_handed_on(self.find(self.forward(image), image), np.hstack(planted))
+
+    def prepare(self, images: Tensor) -> None:
+        """Find out whether a wrapper or a `decode` hands on the detector's classes, which then need mapping."""
+        if self._is_prepared or self.label_of_class is not None or not self.vocab or self.may_give_background():
+            return
+        self._is_prepared, n_classes = True, self.n_classes() or len(self.own_names() or ())
+        found, reader = _handed_on.setdefault(self.model, WeakKeyDictionary()), self.custom_decode or self.model
+        classes: list[int] = []
+        with suppress(Exception):  # What works only on the detector's real output does not just hand that on.
+            if n_classes and reader not in found:
+                found[reader] = self._try_every_class(n_classes, images[:1].clone())
+            classes = found.get(reader, [])
+        try:
+            self.label_of_class = self.match_head(self.vocab) if classes else None
+        except ValueError:  # Those that it keeps of a head that does not fit may be meant as labels.
+            if max(classes) >= len(self.vocab):
+                raise
 
     def describe_unmatched(self) -> str | None:
         """What to tell the user, if the vocab has classes that the model lacks."""
@@ -154,20 +188,10 @@ class Detector:
         """The model's output for `[B, C, H, W]` images, at exactly their size."""
         # Under autocast the boxes would take their head's type, and bf16 rounds a coordinate to every fourth pixel.
         heads = self.box_heads() if torch.is_autocast_enabled(images.device.type) else []
-        own_boxes: list[np.ndarray] = []
-
-        def note_boxes(_: nn.Module, __: object, output: object) -> None:
-            with suppress(ValueError):  # What we cannot read is for the wrapper to read.
-                if (found := self.read(output, images)) is not None:
-                    own_boxes.append(signatures(found))
-
         with ExitStack() as hooks:
-            if self.may_be_shifted():
-                hooks.enter_context(self.core.register_forward_hook(note_boxes))
             for head in heads:
                 hooks.enter_context(head.register_forward_hook(lambda _, __, output: _to_float(output)))
-            output = self.model(images)
-        return Watched(output, own_boxes) if own_boxes else output
+            return self.model(images)
 
     def read(self, output: object, images: Tensor) -> BatchBoxes | None:
         """What `output` holds, or `None` if it is not understood."""
@@ -193,19 +217,18 @@ class Detector:
     def _what(self) -> str:
         return "the model's output" if self.custom_decode is None else "the result of `decode`"
 
-    def _label_of_class(self, found: BatchBoxes, own_boxes: list[np.ndarray]) -> np.ndarray | None:
+    def _label_of_class(self, found: BatchBoxes) -> np.ndarray | None:
         """That of the model, or else the one that this output shows."""
         if self.label_of_class is not None or self.vocab is None:
             return self.label_of_class
         if found.names is not None:
             return labels_by_name(found.names, self.vocab)
-        return self.match_head(self.vocab) if found.are_own_classes or is_handed_on(found, own_boxes) else None
+        return self.match_head(self.vocab) if found.are_own_classes else None
 
     def split(self, output: object, images: Tensor) -> list[ImageBoxes | InvalidOutput]:
         """Each image's boxes, less the background and the classes that are not in the vocab."""
-        output, own_boxes, are_finite = as_watched(output)
         found = self.find(output, images)
-        label_of_class = self._label_of_class(found, own_boxes)
+        label_of_class = self._label_of_class(found)
         try:
             columns, is_finite = self._checked(found, label_of_class)
         except ValueError as error:
@@ -215,8 +238,6 @@ class Detector:
         kept, known = columns.labels >= first_class(self.vocab), self.known_labels(label_of_class)
         starts, columns = offsets_of(found.counts), columns.take(kept)
         spans, n_spoiled = pairwise(offsets_of(kept)[starts].tolist()), np.diff(offsets_of(~is_finite)[starts])
-        if are_finite is not None:
-            n_spoiled += ~are_finite.cpu().numpy()
         return [
             InvalidOutput() if n else ImageBoxes(columns.take(slice(*span)), known) for span, n in zip(spans, n_spoiled)
         ]
@@ -265,10 +286,6 @@ class Detector:
 
     def sized_input_mode(self, images: Tensor) -> AbstractContextManager[None]:
         """Within this, the model resizes no further a batch whose images have their size already."""
-        return nullcontext()
-
-    def target_mode(self, targets: list[Target]) -> AbstractContextManager[object]:
-        """Within this, a detector whose wrapper hands it `targets` unchanged gets them in its own classes."""
         return nullcontext()
 
     def before_export(self) -> None:

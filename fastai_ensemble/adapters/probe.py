@@ -19,8 +19,8 @@ _found: WeakKeyDictionary[nn.Module, tuple[int, int]] = WeakKeyDictionary()
 
 
 def _trial(stride: int, side: int) -> Size:
-    """A size of at least `side` that no model of a larger stride takes, whether it rounds its halves up or down."""
-    return side + stride, side + max(32, 2 * stride) - stride
+    """An oblong of at least `side` that no model of a larger stride takes, whether it rounds its halves up or down."""
+    return side + stride, side + max(32, 4 * stride) - stride
 
 
 def _search(takes: Callable[[Size], bool]) -> tuple[int, int] | None:

@@ -71,13 +71,16 @@ class InvalidOutput(ValueError):
 
 
 class Adapter(Protocol[Output]):
-    """A model, and how to read it. Neither call changes any state."""
+    """A model, and how to read it. Only `prepare` changes any state."""
 
     @property
     def model(self) -> nn.Module: ...
 
     @property
     def input(self) -> InputSpec: ...
+
+    def prepare(self, images: Tensor) -> None:
+        """Find out, once, what only a call can tell. `images` are of a size that the model takes."""
 
     def forward(self, images: Tensor) -> object:
         """The model's output for `[B, C, H, W]` images, at exactly their size."""

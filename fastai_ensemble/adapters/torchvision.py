@@ -3,8 +3,8 @@
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,18 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.ssd import SSD
 
 from ..modes import modes_restored
-from .base import Detector, Target
+from .base import Detector, ImageBoxes, Target
 from .classes import labels_by_position
+from .outputs import BatchBoxes
 from .sizing import Sizing
-from .spec import UNNORMALISED, InputSpec
-from .wrappers import as_watched
+from .spec import UNNORMALISED, InputSpec, InvalidOutput
+
+
+class _Flagged(NamedTuple):
+    """A model's output, with a flag for each image whose heads gave only finite values."""
+
+    output: object
+    is_finite: Tensor
 
 
 def _finite_images(output: object, n_images: int) -> list[Tensor]:
@@ -106,8 +113,16 @@ class TorchvisionDetector(Detector):
         with self._limits((min(images.shape[-2:]),), max(images.shape[-2:])), ExitStack() as hooks:
             for head in self.box_heads():  # Their thresholds drop NaN, so a diverged model would seem to find nothing.
                 hooks.enter_context(head.register_forward_hook(note_flags))
-            watched = as_watched(super().forward(images))
-        return watched._replace(is_finite=torch.stack(flags).all(0) if flags else None)
+            output = super().forward(images)
+        return _Flagged(output, torch.stack(flags).all(0)) if flags else output
+
+    def find(self, output: object, images: Tensor) -> BatchBoxes:
+        return super().find(output.output if isinstance(output, _Flagged) else output, images)
+
+    def split(self, output: object, images: Tensor) -> list[ImageBoxes | InvalidOutput]:
+        flags = output.is_finite.tolist() if isinstance(output, _Flagged) else [True] * len(images)
+        found = super().split(output, images)
+        return [one if is_finite else InvalidOutput() for one, is_finite in zip(found, flags)]
 
     @property
     def has_loss(self) -> bool:
@@ -116,20 +131,6 @@ class TorchvisionDetector(Detector):
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
         return images, targets
-
-    def target_mode(self, targets: list[Target]) -> AbstractContextManager[object]:
-        if not (self.is_wrapped and self.may_be_shifted()):
-            return nullcontext()
-        given = torch.cat([target["labels"] for target in targets])
-
-        def relabel(_: nn.Module, arguments: tuple, keywords: dict[str, Any]) -> None:
-            received = keywords.get("targets", arguments[-1] if arguments else None) or []
-            if len(given) and torch.equal(torch.cat([target["labels"] for target in received]), given):
-                first_label = int(self.match_head(self.vocab or [])[-1]) + 1 - self.n_classes()
-                for target in received:
-                    target["labels"] = target["labels"] - first_label
-
-        return self.core.register_forward_pre_hook(relabel, with_kwargs=True)
 
     def loss(self, output: Mapping[str, Tensor]) -> Tensor:
         return torch.stack([part.float() for part in output.values()]).sum()

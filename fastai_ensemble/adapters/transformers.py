@@ -1,5 +1,6 @@
 """The adapter for the DETR family in transformers, which is never imported here."""
 
+import copy
 import inspect
 import math
 from collections.abc import Mapping, Sequence
@@ -135,6 +136,16 @@ class TransformersDetector(Detector):
     def match_head(self, vocab: list[str]) -> np.ndarray | None:
         names = self.own_names()
         return labels_by_name(names, vocab) if names else labels_by_position(self.n_classes(), vocab, False)
+
+    def plant(self, output: Any, rows: Tensor, images: Tensor) -> object:
+        output, n_queries = copy.copy(output), output["logits"].shape[1]
+        rows = rows[torch.arange(n_queries) % len(rows)]
+        logits = torch.full_like(output["logits"], -9)
+        logits[:, torch.arange(n_queries), rows[:, 5].long()] = rows[:, 4].logit().to(logits)
+        logits[..., self.n_classes() :] = 0  # "No object", which a softmax then weighs each class against.
+        boxes = box_convert(rows[:, :4] / rows.new_tensor(_extent(images)), "xyxy", "cxcywh")
+        output["logits"], output["pred_boxes"] = logits, boxes.repeat(len(logits), 1, 1)
+        return output
 
     def read(self, output: object, images: Tensor) -> BatchBoxes | None:
         fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})

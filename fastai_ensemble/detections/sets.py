@@ -57,7 +57,7 @@ class DetectionSet(Sequence[Detections]):
     """A sequence of `Detections`, one per image.
 
     Args:
-        detections: `Detections`, or torchvision's dicts.
+        detections: `Detections`, or torchvision's dicts. Another set brings its items and ids, unless others are given.
         items: What each image is, such as its file.
         vocab: The names of the labels.
         image_ids: Each image's id in its COCO file, for `save`.
@@ -88,6 +88,10 @@ class DetectionSet(Sequence[Detections]):
     ) -> None:
         if isinstance(detections, Detections | Mapping):
             raise TypeError("`detections` is a single image's; pass a list with one entry per image")
+        if isinstance(detections, DetectionSet):
+            own = detections.catalog
+            items, image_ids = own.items if items is None else items, own.image_ids if image_ids is None else image_ids
+            category_ids = own.category_ids if category_ids is None and vocab is None else category_ids
         images = [_as_detections(value, position) for position, value in enumerate(detections)]
         names = common_vocab([image.vocab for image in images], "image") if vocab is None else [str(n) for n in vocab]
         self.columns = join_columns([image.columns for image in images])

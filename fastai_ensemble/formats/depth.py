@@ -45,12 +45,13 @@ def fits(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
 
 
 def _keeps_contrast(pixels: np.ndarray, pixel_range: PixelRange) -> bool:
-    low, high = own_range(pixels)
-    if not fits(pixels, pixel_range) or (high - low) * 255.0 / pixel_range[1] < _MIN_SPAN:
-        return False
-    # A dead pixel and a hot one give any image the whole span.
     values = np.unique(pixels.ravel()[:: 1 + pixels.size // _MAX_SAMPLES])
-    return len(np.unique(to_8_bits(values, pixel_range))) >= min(_MIN_LEVELS, len(values) / 2)
+    values = values[np.isfinite(values)]
+    # A dead pixel and a hot one give any image the whole span, so the outermost values do not count.
+    n_outer = 1 + len(values) // 200
+    low, high = own_range(values[n_outer:-n_outer] if len(values) > 2 * _MIN_LEVELS else pixels)
+    has_levels = len(np.unique(to_8_bits(values, pixel_range))) >= min(_MIN_LEVELS, len(values) / 2)
+    return has_levels and fits(pixels, pixel_range) and (high - low) * 255 / pixel_range[1] >= _MIN_SPAN
 
 
 def evident_range(pixels: np.ndarray) -> PixelRange | None:

@@ -25,6 +25,7 @@ _FIGURES = [field.name for field in fields(MeanAPResult) if field.type is float]
 def _in_batch_pixels(learn: Learner) -> tuple[list[Detections], DetectionSet]:
     """The predictions and the truth of a learner of the user's own making."""
     detector, images = detector_of(learn), learn.xb[0]
+    detector.prepare(images)
     preds = []
     for found in detector.split(learn.pred, images):
         if isinstance(found, InvalidOutput):

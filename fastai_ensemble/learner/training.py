@@ -76,8 +76,16 @@ class DetectionCallback(Callback):
             self.dl, input_of(self.learn, detector, unsharded(self.dl)), self.dls[0], is_padded=True
         )
         self.learn.dl, self.renormalize = self.fitted.loader, renormalizer(unsharded(self.dl), self.fitted.spec.stats)
-        classes = label_table(detector.vocab, vocab_in(self.dl), detector.class_of_label())
-        self.classes = None if classes is None else classes.to(next(self.model.parameters()).device)
+        self.classes: Tensor | None = None
+
+    def _class_table(self, images: Tensor) -> Tensor | None:
+        """From the batch's labels to the model's classes."""
+        if self.classes is None:
+            if self.detector.is_wrapped:
+                self.detector.prepare(images)
+            classes = label_table(self.detector.vocab, vocab_in(self.dl), self.detector.class_of_label())
+            self.classes = None if classes is None else classes.to(images.device)
+        return self.classes
 
     def before_validate(self) -> None:
         self._begin_pass()
@@ -131,9 +139,8 @@ class DetectionCallback(Callback):
                 "`parallel_ctx` divides the images among the GPUs, but not the list of their targets, so each would "
                 "train on other images' boxes; use `distrib_ctx`"
             )
-        targets = batch_targets(images, self.yb[0], self.yb[1], self.classes)
+        targets = batch_targets(images, self.yb[0], self.yb[1], self._class_table(images))
         self.learn.xb = self.detector.loss_inputs(images, targets)
-        self.contexts.enter_context(self.detector.target_mode(targets))
         if not self.training:
             self.contexts.enter_context(self.detector.validation_loss_mode())
 

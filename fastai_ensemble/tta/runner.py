@@ -169,6 +169,7 @@ class Runner(Generic[Output, Result, Truth]):
         # A copy even of a lone input, since a model may change its input in place and later views need it.
         images = torch.cat(inputs) if len(jobs) > 1 or inputs[0] is jobs[0].scaled.pixels else inputs[0].contiguous()
         try:
+            self.adapter.prepare(images)
             return self.adapter.split(self.adapter.forward(images), images), size_of(images)
         except Exception as error:
             names = list(dict.fromkeys(self.source.name(crop.image.index) for crop in crops))
