@@ -2,9 +2,10 @@
 
 from torch import nn
 
-from .base import Decode, Detector
+from .base import Detector
 from .classes import Classes, names_of
 from .effdet import EffdetDetector
+from .matching import Decode
 from .spec import Adapter, InputSpec, InvalidOutput, Preprocessing, Stats
 from .torchvision import TorchvisionDetector
 from .transformers import TransformersDetector

@@ -1,6 +1,6 @@
 """The adapter for any detector whose output is boxes in the batch's pixels, and the base of the others."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,17 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..detections import BACKGROUND, Detections, checks
+from ..detections import checks
 from ..detections.columns import BoxColumns, offsets_of
 from ..detections.vocab import first_class
 from ..modes import modes_restored
-from .classes import Classes, as_names, explain_unmatched, labels_by_name, names_of
+from .classes import labels_by_name
+from .matching import MatchedModel
 from .outputs import BatchBoxes, describe, read_plain
 from .spec import InputSpec, InvalidOutput, Preprocessing
 from .wrappers import classes_handed_on, one_of_each, plant_plain, signatures
 
-Decode = Callable[..., Sequence[Detections]]
-"""`decode(output, images)` gives one `Detections` per image, in the batch's pixels."""
 Target = dict[str, Tensor]
 """One image's `[N, 4]` `boxes`, in the batch's pixels, and their `[N]` `labels`."""
 
@@ -57,36 +56,10 @@ def _refuse_label_0(columns: BoxColumns, what: str) -> None:
         )
 
 
-class Detector:
-    """Runs `model`, and reads its output as detections whose labels index `vocab`.
+class Detector(MatchedModel):
+    """Runs `model`, and reads its output as detections whose labels index `vocab`."""
 
-    `core` is the known detector inside `model`, or `model` itself. `classes` names or renames its outputs.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        core: nn.Module,
-        vocab: list[str] | None,
-        decode: Decode | None = None,
-        classes: Classes | None = None,
-    ) -> None:
-        if decode is not None and not callable(decode):
-            raise TypeError(f"`decode` is {decode!r}; pass a function from `(output, images)` to `Detections`")
-        self.model, self.core, self.vocab, self.custom_decode = model, core, vocab, decode
-        self.is_wrapped = core is not getattr(model, "_orig_mod", model)
-        """Whether the user's own module, and not just torch.compile's, stands around the known detector."""
-        self.label_of_class: np.ndarray | None = None
-        """The label of each class of the model, or -1. `None` where its classes are labels already."""
-        self.names = None if classes is None else as_names(classes, self.own_names())
-        """The names by which the model's classes were matched, if they were."""
-        if self.names is None and decode is None:
-            self.names = names_of(model) if self.is_wrapped else self.own_names()
-        if vocab is not None and self.names is not None:
-            self.label_of_class = self.match_classes(self.names, vocab)
-        elif vocab is not None and decode is None and not self.is_wrapped:  # A wrapper numbers classes its own way.
-            self.label_of_class = self.match_head(vocab)
-        self._is_prepared = False
+    _is_prepared = False
 
     @staticmethod
     def recognises(module: nn.Module) -> bool:
@@ -106,32 +79,9 @@ class Detector:
         """The last learned layers before the model works out its boxes."""
         return []
 
-    def own_names(self) -> list[str] | None:
-        """What the model calls its classes, as YOLO's do in `names`."""
-        return names_of(self.core)
-
-    def n_classes(self) -> int | None:
-        """The number of classes that its head tells apart, with any background among them."""
-        return None
-
     def max_boxes(self) -> tuple[int, str] | None:
         """The most boxes that it gives for an image, and the setting that says so."""
         return None
-
-    def match_classes(self, classes: Sequence[str], vocab: list[str]) -> np.ndarray:
-        """`label_of_class`, from the name of each class."""
-        n_classes = None if self.is_wrapped or self.custom_decode else self.n_classes()
-        if n_classes not in (None, len(classes)):
-            raise ValueError(
-                f"`classes` has {len(classes)} names, but the model's head has {n_classes} classes, so they would be "
-                "shifted; name every one, with any background and gaps, as `weights.meta['categories']` does"
-            )
-        return labels_by_name(classes, vocab)
-
-    def match_head(self, vocab: list[str]) -> np.ndarray | None:
-        """`label_of_class` for the known detector itself."""
-        names = self.own_names()
-        return None if names is None else labels_by_name(names, vocab)
 
     def plant(self, output: object, rows: Tensor, images: Tensor) -> object:
         """The detector's `output` for `images`, with `[N, 6]` `rows` in place of each image's boxes."""
@@ -166,24 +116,6 @@ class Detector:
             if max(classes) >= len(self.vocab):
                 raise
 
-    def describe_unmatched(self) -> str | None:
-        """What to tell the user, if the vocab has classes that the model lacks."""
-        known = self.known_labels(self.label_of_class)
-        if known is None or self.vocab is None or self.label_of_class is None:
-            return None
-        missing = [name for label, name in enumerate(self.vocab) if label not in known and name != BACKGROUND]
-        unused = dict.fromkeys(name for name, label in zip(self.names or (), self.label_of_class) if label < 0)
-        return explain_unmatched(
-            missing, [name for name in unused if name not in ("N/A", "__background__", BACKGROUND)]
-        )
-
-    def known_labels(self, label_of_class: np.ndarray | None) -> list[int] | None:
-        """The labels that a model with these classes can predict, if it lacks some of the vocab's."""
-        if label_of_class is None or self.vocab is None:
-            return None
-        known = sorted(set(label_of_class.tolist()) - {-1})
-        return known if len(known) < len(self.vocab) - first_class(self.vocab) else None
-
     def forward(self, images: Tensor) -> object:
         """The model's output for `[B, C, H, W]` images, at exactly their size."""
         # Under autocast the boxes would take their head's type, and bf16 rounds a coordinate to every fourth pixel.
@@ -196,10 +128,6 @@ class Detector:
     def read(self, output: object, images: Tensor) -> BatchBoxes | None:
         """What `output` holds, or `None` if it is not understood."""
         return read_plain(output)
-
-    def may_give_background(self) -> bool:
-        """Whether label 0 is known to be the background, where the model's classes are taken for labels."""
-        return False
 
     def find(self, output: object, images: Tensor) -> BatchBoxes:
         """The boxes in `output`, by the user's `decode` or else by `read`."""
@@ -257,14 +185,6 @@ class Detector:
         else:
             labels = label_of_class[labels]
         return BoxColumns(boxes, checks.as_scores(scores, len(boxes)), labels, found.fields), is_finite
-
-    def class_of_label(self) -> np.ndarray | None:
-        """The model's class for each label of the vocab, or -1. `None` where its classes are labels already."""
-        if self.label_of_class is None or self.vocab is None:
-            return None
-        classes = np.full(len(self.vocab) + 1, -1)  # The spare entry takes the writes to -1.
-        classes[self.label_of_class] = np.arange(len(self.label_of_class))
-        return classes[:-1]
 
     @property
     def has_loss(self) -> bool:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from .base import Decode, Detector, Target
+from .base import Detector, Target
 from .classes import Classes, labels_by_name, labels_by_position
+from .matching import Decode
 from .outputs import BatchBoxes
 from .processors import checkpoint_processor, read_processor
 from .sizing import Sizing
