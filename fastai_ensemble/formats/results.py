@@ -131,7 +131,8 @@ def write_results(results: Results, path: Path) -> None:
 
 
 def _read_records(path: Path, records: list) -> Results:
-    image_ids, category_ids, boxes, scores = [], [], [], []
+    image_ids, category_ids, scores = [], [], []
+    boxes: list[float] = []
     file_names: dict[Id, str] = {}
     position = 0
     with naming(lambda: f"{path}: record {position}"):
@@ -141,14 +142,16 @@ def _read_records(path: Path, records: list) -> Results:
             score = float(record["score"])
             if not 0 <= score <= 1:
                 raise ValueError(f"'score' is {record['score']!r}, and must lie in [0, 1]")
-            id_key(image := record["image_id"]), id_key(record["category_id"])
+            image, category = record["image_id"], record["category_id"]
+            if type(image) not in (int, str) or type(category) is not int:
+                id_key(image), id_key(category)
             if (name := record.get("file_name")) and file_names.setdefault(image, str(name)) != str(name):
                 raise ValueError(
                     f"its 'image_id' {image!r} is {name!r} here, and {file_names[image]!r} in an earlier record"
                 )
             image_ids.append(image)
-            category_ids.append(record["category_id"])
-            boxes.append(box_of(record))
+            category_ids.append(category)
+            boxes += box_of(record)
             scores.append(score)
     arrays = np.array(boxes, np.float64).reshape(-1, 4), np.array(scores, np.float32)
     return Results(image_ids, category_ids, *arrays, {}, None, file_names)
