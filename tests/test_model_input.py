@@ -452,3 +452,10 @@ def test_a_model_that_takes_only_squares_gets_the_loaders_size(tmp_path):
         "red",
         "green",
     ]
+
+
+def test_unfreeze_leaves_a_heads_fixed_part_but_thaws_a_model_that_was_frozen_whole(tmp_path):
+    for frozen, thaws in ((lambda model: model.head.regression_head, False), (lambda model: model, True)):
+        frozen(model := fcos()).requires_grad_(False)
+        detection_learner(loaders(tmp_path), model).unfreeze()
+        assert {one.requires_grad for one in model.head.regression_head.parameters()} == {thaws}

@@ -32,16 +32,14 @@ def no_loss(like: Tensor) -> Tensor:
 def backbone_and_head(model: nn.Module) -> list[list[nn.Parameter]]:
     """The parameter groups for `freeze` and for discriminative learning rates."""
     detector = adapt(model, None, decode=lambda *_: [])
-    for constant in detector.constants():
+    backbone, constants = detector.backbone(), set(detector.constants())
+    for constant in constants:
         constant.requires_grad_(False)
-    backbone = detector.backbone()
     early = set() if backbone is None else set(backbone.parameters())
-    # `unfreeze` would train whatever is in a group, so what is fixed outside the backbone stays out, as in fastai.
-    groups = [
-        [one for one in model.parameters() if one in early],
-        [one for one in model.parameters() if one not in early and one.requires_grad],
-    ]
-    return [group for group in groups if group]
+    head = [one for one in model.parameters() if one not in early and one not in constants]
+    # `unfreeze` trains whatever is in a group, so what is fixed in a head that is not frozen whole stays out.
+    head = [one for one in head if one.requires_grad] or head
+    return [group for group in ([one for one in model.parameters() if one in early], head) if group]
 
 
 def _check_transforms(loader: Loader) -> None:
