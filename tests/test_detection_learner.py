@@ -61,7 +61,7 @@ def test_every_family_trains_validates_and_predicts(tmp_path, family):
     assert 0 < train_loss < 1e6 and 0 < valid_loss < 1e6
     assert any(not torch.equal(old, new) for old, new in zip(before, learn.model.parameters()))
 
-    preds, targs = learn.get_preds()
+    preds, targs = learn.to_fp32().get_preds()
     assert len(preds[0]) and set(preds.columns.labels) <= {1, 2, 3}
     assert learn.predict(targs.items[0]).scores[:3] == pytest.approx(preds[0].scores[:3], abs=1e-4)
     for found in learn.tta_wbf(views=Views("v", (0.7, 1.3), rot90=True))[0]:
@@ -187,7 +187,7 @@ def test_autocast_does_not_round_the_boxes(family):
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         output = detector.forward(images)
     boxes = output.output[0]["boxes"] if isinstance(output, tuple) else output["pred_boxes"]
-    assert boxes.dtype == torch.float32 and not any(module._forward_hooks for module in detector.box_heads())
+    assert boxes.dtype == torch.float32 and not any(module._forward_hooks for module in detector.float_layers())
 
 
 class Wrapper(torch.nn.Module):

@@ -127,6 +127,13 @@ def test_masks_in_memory():
         assert np.array_equal(read(mask), BINARY)
 
 
+def with_black_last(mask):
+    """As a program that reduces colours may number them."""
+    image = Image.fromarray((mask.max() - mask).astype(np.uint8))
+    image.putpalette(COLORS[mask.max() :: -1].tobytes())
+    return image
+
+
 @pytest.mark.parametrize(
     ("codes", "options", "stored", "message"),
     [
@@ -137,8 +144,8 @@ def test_masks_in_memory():
         (CODES, {}, COLORS[MASK], r"colours, such as \(128, 0, 0\).*colors="),
         (CODES, {"colors": COLORS // 2}, COLORS[MASK], r"colour \(128, 0, 0\) at x=3, y=2"),
         (CODES, {"ids": {0: 0, 1: 1}}, MASK, "holds 2"),
-        (TWO, {}, Image.fromarray(COLORS[BINARY]).quantize(), "black is entry 1.*colors="),
-        (CODES, {}, Image.fromarray(COLORS[MASK]).quantize(), "black is entry 2"),
+        (TWO, {}, with_black_last(BINARY), "black is entry 1.*colors="),
+        (CODES, {}, with_black_last(MASK), "black is entry 2"),
     ],
 )
 def test_an_unknown_value_names_its_file(tmp_path, codes, options, stored, message):

@@ -194,7 +194,7 @@ def test_tiles_come_from_original_pixels_and_a_large_object_is_found_once(tmp_pa
     learn = plain_learner(block_dls(tmp_path, scenes, bs=1, item_tfms=Resize(128)))
     views = Views("h", (1,), tile=200, overlap=0.3)
     sources, _ = learn.tta_preds(views=views)
-    assert [sorted(source[0].names) for source in sources] == [["blue", "green"]] * 2 + [["blue", "red"]] * 2
+    assert [sorted(source[0].names) for source in sources] == [["blue", "green"]] * 2 + [["blue", "green", "red"]] * 2
     assert sources[0][0].region is None and len(sources[2][0].region) == 7 * 5
     preds, _ = learn.tta_wbf(views=views)
     assert_finds(preds, scenes, tolerance=6)

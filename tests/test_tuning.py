@@ -54,20 +54,38 @@ def test_the_default_is_kept_where_nothing_can_beat_it():
 def test_the_gain_is_measured_on_images_that_the_search_did_not_see(monkeypatch):
     sources, targs = random_sets(n_images=50)
     sources.append(spoiled(sources[0]))
-    searches, real = [], search._search
+    searches, real = [], search.search_settings
 
-    def spy(score, default):
-        searches.append((score(default), real(score, default)))
+    def spy(judge, default, sources):
+        searches.append((judge.score(default), real(judge, default, sources)))
         return searches[-1][1]
 
-    monkeypatch.setattr(search, "_search", spy)
+    monkeypatch.setattr(search, "search_settings", spy)
     best, gains = tune_fusion(sources, targs), []
     for fold, (seen, params) in enumerate(searches[:5]):
         held_out = np.random.default_rng(0).permutation(50) % 5 == fold
-        assert seen[0] == pytest.approx(mean_ap(fuse(sources)[~held_out], targs[~held_out]).map)
+        assert seen == pytest.approx(mean_ap(fuse(sources)[~held_out], targs[~held_out]).map)
         tuned, default = (mean_ap(fuse(sources, **own)[held_out], targs[held_out]).map for own in (params, {}))
         gains.append(tuned - default)
     assert best.gain == pytest.approx(np.mean(gains))
+
+
+@pytest.mark.parametrize("factor", [0.3, 0.02])
+def test_tuning_rescues_a_source_whose_scores_are_on_another_scale(factor):
+    sources, targs = random_sets(n_images=120, jitters=(0.5, 2))
+    faint = DetectionSet(Detections(one.boxes, one.scores * factor, one.labels) for one in sources[0])
+    params = json.loads(json.dumps(tune_fusion([faint[:60], sources[1][:60]], targs[:60]).params))
+    assert params["score_scales"] == pytest.approx([1 / factor, 1], rel=0.05)
+    rescued, default = (mean_ap(fuse([faint, sources[1]], **own)[60:], targs[60:]).map for own in (params, {}))
+    assert rescued > mean_ap(fuse(sources)[60:], targs[60:]).map - 0.01 > default
+
+
+def test_score_scales_multiply_up_to_1_and_leave_the_input():
+    source = Detections([[0, 0, 9, 9], [20, 0, 29, 9]], [0.4, 0.2], [1, 1])
+    assert fuse([source], score_scales=[3]).scores.tolist() == pytest.approx([1, 0.6])
+    assert source.scores.tolist() == pytest.approx([0.4, 0.2])
+    with pytest.raises(ValueError, match="`score_scales` has -1"):
+        fuse([source], score_scales=[-1])
 
 
 def test_scores_on_subsets_are_those_of_the_subsets():

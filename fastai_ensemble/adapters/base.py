@@ -1,7 +1,7 @@
 """The adapter for any detector whose output is boxes in the batch's pixels, and the base of the others."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -17,6 +17,7 @@ from ..modes import modes_restored
 from .classes import labels_by_name
 from .matching import MatchedModel
 from .outputs import BatchBoxes, describe, read_plain
+from .precision import float_outputs, unnormalised_layers
 from .spec import InputSpec, InvalidOutput, Preprocessing
 from .wrappers import classes_handed_on, one_of_each, plant_plain, signatures
 
@@ -40,14 +41,6 @@ class ImageBoxes(NamedTuple):
     """The labels that it could have given, if not all."""
 
 
-def _to_float(output: object) -> object:
-    if isinstance(output, Mapping):
-        return {key: _to_float(value) for key, value in output.items()}
-    if isinstance(output, list | tuple):
-        return type(output)(map(_to_float, output))
-    return output.float() if isinstance(output, Tensor) else output
-
-
 def _refuse_label_0(columns: BoxColumns, what: str) -> None:
     if columns.predicted_scores(what)[columns.labels == 0].any():
         raise ValueError(
@@ -59,6 +52,8 @@ def _refuse_label_0(columns: BoxColumns, what: str) -> None:
 class Detector(MatchedModel):
     """Runs `model`, and reads its output as detections whose labels index `vocab`."""
 
+    keeps_runners_up = False
+    """Whether to give guesses that the model's own post-processing drops, as votes for fusion."""
     _is_prepared = False
 
     @staticmethod
@@ -75,9 +70,9 @@ class Detector(MatchedModel):
         """What the model's own code does to an image before calling it. This may read its checkpoint's files."""
         return Preprocessing()
 
-    def box_heads(self) -> list[nn.Module]:
-        """The last learned layers before the model works out its boxes."""
-        return []
+    def float_layers(self) -> list[nn.Module]:
+        """The modules whose output must be float32 for the boxes to be."""
+        return unnormalised_layers(self.model)
 
     def max_boxes(self) -> tuple[int, str] | None:
         """The most boxes that it gives for an image, and the setting that says so."""
@@ -118,11 +113,7 @@ class Detector(MatchedModel):
 
     def forward(self, images: Tensor) -> object:
         """The model's output for `[B, C, H, W]` images, at exactly their size."""
-        # Under autocast the boxes would take their head's type, and bf16 rounds a coordinate to every fourth pixel.
-        heads = self.box_heads() if torch.is_autocast_enabled(images.device.type) else []
-        with ExitStack() as hooks:
-            for head in heads:
-                hooks.enter_context(head.register_forward_hook(lambda _, __, output: _to_float(output)))
+        with float_outputs(self.float_layers() if torch.is_autocast_enabled(images.device.type) else ()):
             return self.model(images)
 
     def read(self, output: object, images: Tensor) -> BatchBoxes | None:

@@ -53,9 +53,12 @@ class TorchvisionDetector(Detector):
         sizing = Sizing("squish", fixed, antialias=False) if fixed else Sizing("shorter", limits, antialias=False)
         return InputSpec(UNNORMALISED, stride, 1, fixed, sizing=sizing, is_binding=True, resizes_inside=True)
 
-    def box_heads(self) -> list[nn.Module]:
+    def _heads(self) -> list[nn.Module]:
         core = self.core
         return [core.rpn.head, core.roi_heads.box_predictor] if isinstance(core, GeneralizedRCNN) else [core.head]
+
+    def float_layers(self) -> list[nn.Module]:
+        return [self.core.backbone, *self._heads()]  # The anchors take the type of the features.
 
     def n_classes(self) -> int:
         core = self.core
@@ -111,7 +114,7 @@ class TorchvisionDetector(Detector):
 
         # Left alone, the model would resize every scale back to its own.
         with self._limits((min(images.shape[-2:]),), max(images.shape[-2:])), ExitStack() as hooks:
-            for head in self.box_heads():  # Their thresholds drop NaN, so a diverged model would seem to find nothing.
+            for head in self._heads():  # Their thresholds drop NaN, so a diverged model would seem to find nothing.
                 hooks.enter_context(head.register_forward_hook(note_flags))
             output = super().forward(images)
         return _Flagged(output, torch.stack(flags).all(0)) if flags else output

@@ -29,11 +29,17 @@ _UNSERVED = {
     "pp_doclayout_v4": "gives quadrilaterals, and no upright boxes",
     **dict.fromkeys(("grounding-dino", "mm-grounding-dino", "omdet", "owl"), "needs a text prompt with each image"),
 }
+_CLASSES_PER_QUERY, _LEAST_RUNNER_UP = 5, 0.001
+"""A softmax's runners-up are boxes too, for the class that one view puts second another may put first."""
 
 
 def _min_side(n_queries: int, strides: Sequence[float]) -> int:
     """A model that picks its queries among the cells of its feature maps needs as many cells."""
     return math.ceil(math.sqrt(n_queries / sum(stride**-2 for stride in strides)))
+
+
+def _widens(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) and layer.out_features >= 4 * layer.in_features > 256
 
 
 class TransformersDetector(Detector):
@@ -114,10 +120,12 @@ class TransformersDetector(Detector):
             stats = [float(np.mean(stats[0]))], [float(np.mean(stats[1]))]
         return Preprocessing(stats, sizing if self.family in _ANY_SIZE | _REAL_TIME | _LAYOUT | _WINDOWED else None)
 
-    def box_heads(self) -> list[nn.Module]:
-        names = ("bbox_predictor", "bbox_embed", "enc_bbox_head", "enc_out_bbox_embed", "pre_bbox_head")
-        heads = [module for name, module in self.core.named_modules() if name.split(".")[-1] in names]
-        return [one for head in heads for one in (head if isinstance(head, nn.ModuleList) else [head])]
+    def float_layers(self) -> list[nn.Module]:
+        backbone = self.backbone()  # Position embeddings and anchors take the type of its features.
+        inner = set() if backbone is None else set(backbone.modules())
+        # A layer that widens is the inside of a feed-forward block, and no box starts there.
+        layers = [one for one in super().float_layers() if not _widens(one)]
+        return [one for one in layers if one not in inner] + ([] if backbone is None else [backbone])
 
     def _names(self) -> list[str]:
         named = {int(index): name for index, name in self.core.config.id2label.items()}
@@ -153,10 +161,12 @@ class TransformersDetector(Detector):
         if "logits" not in fields or "pred_boxes" not in fields:
             return super().read(output, images)
         logits, boxes = (fields[name].as_subclass(Tensor).float() for name in ("logits", "pred_boxes"))
-        n_images, n_queries, n_outputs = logits.shape
+        _, n_queries, n_outputs = logits.shape
         n_classes = len(self._names())
         if n_outputs == n_classes + 1:  # A softmax, with "no object" last.
-            scores, classes = logits.softmax(-1)[..., :-1].max(-1)
+            n_ranks = min(_CLASSES_PER_QUERY if self.keeps_runners_up else 1, n_classes)
+            scores, classes = (one.mT.flatten(1) for one in logits.softmax(-1)[..., :-1].topk(n_ranks))
+            boxes = boxes.repeat(1, n_ranks, 1)
         elif n_outputs == n_classes:  # A sigmoid for each class, so one query may name several.
             scores, best = logits.sigmoid().flatten(1).topk(n_queries)
             boxes, classes = boxes.take_along_dim(best[..., None] // n_outputs, 1), best % n_outputs
@@ -166,9 +176,11 @@ class TransformersDetector(Detector):
                 "after changing the head, set `id2label` to match"
             )
         rows = torch.cat([box_convert(boxes, "cxcywh", "xyxy"), scores[..., None], classes[..., None]], -1)
-        rows = rows.flatten(0, 1).cpu()  # One copy to the host.
+        rows = rows.cpu()  # One copy to the host.
+        is_kept = (torch.arange(rows.shape[1]) < n_queries) | (rows[..., 4] >= _LEAST_RUNNER_UP)
+        rows = rows[is_kept]
         corners = rows[:, :4] * torch.tensor(_extent(images))
-        return BatchBoxes(corners, rows[:, 4], rows[:, 5], [n_queries] * n_images, are_own_classes=True)
+        return BatchBoxes(corners, rows[:, 4], rows[:, 5], is_kept.sum(1).tolist(), are_own_classes=True)
 
     @property
     def has_loss(self) -> bool:

@@ -79,6 +79,8 @@ class Catalog:
     """What was opened for each item, if that is not the item itself, as for the rows of a table."""
     turns: list[SingleView | None] | None = None
     """For a photo that was annotated on its stored pixels, what makes those upright. Results files are in them too."""
+    zooms: list[float | None] | None = None
+    """Each image's `Detections.zoom`."""
 
     def image_files(self) -> list[File | None] | None:
         """Each image's file, unless none is known."""
@@ -86,6 +88,10 @@ class Catalog:
             return None
         files = self.files or [item if isinstance(item, str | os.PathLike) else None for item in self.items]
         return files if any(files) or not files else None
+
+    def of_source(self, shared: "Catalog") -> "Catalog":
+        """`shared`, which is of the same images, with what this one knows of the source that made the boxes."""
+        return replace(shared, known_labels=self.known_labels, view=self.view, zooms=self.zooms)
 
     def take(self, rows: list[int]) -> "Catalog":
         images = None if self.images is None else Picked(self.images, rows)
@@ -98,6 +104,7 @@ class Catalog:
             images=images,
             files=_pick(self.files, rows),
             turns=_pick(self.turns, rows),
+            zooms=_pick(self.zooms, rows),
         )
 
     def __getstate__(self) -> dict[str, object]:

@@ -46,4 +46,5 @@ def join_catalogs(first: Catalog, second: Catalog) -> Catalog:
         first.skipped + second.skipped,
         files if first.files or second.files else None,
         join(first.turns, second.turns) if first.turns or second.turns else None,
+        join(first.zooms, second.zooms) if first.zooms or second.zooms else None,
     )

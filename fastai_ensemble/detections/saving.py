@@ -49,6 +49,8 @@ def _as_metadata(catalog: Catalog, regions: Regions) -> Metadata:
         metadata["turns"] = [None if turn is None else asdict(turn) for turn in catalog.turns]
     if catalog.view is not None:
         metadata["view"] = asdict(catalog.view)
+    if catalog.zooms is not None:
+        metadata["zooms"] = catalog.zooms
     if catalog.skipped:
         metadata["skipped"] = [[str(item), reason] for item, reason in catalog.skipped]
     return metadata
@@ -81,7 +83,8 @@ def to_results(contents: Contents) -> Results:
 def _from_metadata(metadata: Metadata) -> tuple[Catalog, Regions]:
     sizes = [None if size is None else checks.as_size(size) for size in metadata["sizes"]]
     items, image_ids, regions = metadata["items"], metadata["image_ids"], metadata["regions"]
-    for name, values in (("items", items), ("image_ids", image_ids), ("regions", regions)):
+    zooms = [None if zoom is None else float(zoom) for zoom in metadata.get("zooms", ())] or None
+    for name, values in (("items", items), ("image_ids", image_ids), ("regions", regions), ("zooms", zooms)):
         if values is not None and len(values) != len(sizes):
             raise ValueError(f"it has {len(values)} {name} for {len(sizes)} images")
     catalog = Catalog(
@@ -93,6 +96,7 @@ def _from_metadata(metadata: Metadata) -> tuple[Catalog, Regions]:
         metadata["known_labels"],
         metadata["has_raw_ids"],
         turns=[None if turn is None else SingleView(**turn) for turn in metadata.get("turns", ())] or None,
+        zooms=zooms,
         view=SingleView(**metadata["view"]) if "view" in metadata else None,
         skipped=tuple(Skipped(Path(item), reason) for item, reason in metadata.get("skipped", ())),
     )

@@ -107,6 +107,7 @@ class DetectionSet(Sequence[Detections]):
             names,
             _one_each(_plain(category_ids), "category_ids", len(names or ()), "names in `vocab`"),
             view=images[0].view if len({image.view for image in images}) == 1 else None,
+            zooms=[image.zoom for image in images] if any(image.zoom for image in images) else None,
         )
 
     @classmethod
@@ -188,7 +189,8 @@ class DetectionSet(Sequence[Detections]):
         columns = self.columns.take(slice(self.offsets[index], self.offsets[index + 1]))
         region = None if self.regions is None else self.regions[index]
         origin, catalog = None if self.origins is None else self.origins[index], self.catalog
-        return Detections.wrap(columns, catalog.sizes[index], region, catalog.vocab, origin, catalog.view)
+        zoom = None if catalog.zooms is None else catalog.zooms[index]
+        return Detections.wrap(columns, catalog.sizes[index], region, catalog.vocab, origin, catalog.view, zoom)
 
     def _subset(self, images: list[int]) -> Self:
         picked = np.array(images, np.int64)
@@ -252,7 +254,7 @@ class DetectionSet(Sequence[Detections]):
         if not 0 <= min_score <= 1:
             raise ValueError(f"`min_score` is {min_score}; pass a score from 0 to 1")
         kept = self.columns.predicted_scores("this set") >= np.float32(min_score)
-        catalog = replace(self.catalog, known_labels=None, view=None)
+        catalog = replace(self.catalog, known_labels=None, view=None, zooms=None)
         return self.wrap(self.columns.take(kept)._replace(scores=None), offsets_of(kept)[self.offsets], catalog)
 
     def to_torchvision(self) -> list[dict[str, Tensor]]:
@@ -321,4 +323,4 @@ class DetectionSet(Sequence[Detections]):
         if saved.vocab is not None and like.vocab is not None and saved.vocab != like.vocab:
             saved = saved.with_vocab(like.vocab)
         own, catalog = saved.catalog, common_catalog([like, saved], ["`like`", str(path)])
-        return saved.with_catalog(replace(catalog, known_labels=own.known_labels, view=own.view, skipped=own.skipped))
+        return saved.with_catalog(replace(own.of_source(catalog), skipped=own.skipped))

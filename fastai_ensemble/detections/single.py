@@ -89,7 +89,7 @@ class Detections:
     or assigned to. Indexing picks boxes: `found[found.scores > 0.5]`.
     """
 
-    __slots__ = ("columns", "origin", "region_array", "size", "view", "vocab")
+    __slots__ = ("columns", "origin", "region_array", "size", "view", "vocab", "zoom")
     columns: BoxColumns
     origin: Origin | None
     region_array: np.ndarray | None
@@ -97,6 +97,8 @@ class Detections:
     view: SingleView | None
     """The view that found these boxes, if they are an unfused source's."""
     vocab: list[str] | None
+    zoom: float | None
+    """The pixels of a model's input for each of the image's, if that is known. It tells fusion what was too small."""
     show: ClassVar[Callable[..., "Axes"]]
     """Added by `plotting`."""
 
@@ -123,7 +125,7 @@ class Detections:
         self.size = None if size is None else checks.as_size(size)
         self.region_array = None if region is None else checks.as_region(region)
         self.vocab = None if vocab is None else [str(name) for name in vocab]
-        self.origin = self.view = None
+        self.origin = self.view = self.zoom = None
         checks.check_labels_fit(self.columns.labels, self.vocab)
 
     @classmethod
@@ -135,11 +137,12 @@ class Detections:
         vocab: list[str] | None = None,
         origin: Origin | None = None,
         view: SingleView | None = None,
+        zoom: float | None = None,
     ) -> Self:
         """Hold arrays that are known to be valid, with no copy and no check."""
         self = cls.__new__(cls)
         self.columns, self.size, self.region_array, self.vocab = columns, size, region, vocab
-        self.origin, self.view = origin, view
+        self.origin, self.view, self.zoom = origin, view, zoom
         return self
 
     def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
@@ -257,7 +260,9 @@ class Detections:
             new_row = np.full(len(self) + 1, -1, np.int32)  # The spare entry keeps -1 at -1.
             new_row[rows] = np.arange(len(rows))
             origin = origin._replace(links=new_row[origin.links])
-        return self.wrap(self.columns.take(rows), self.size, self.region_array, self.vocab, origin, self.view)
+        return self.wrap(
+            self.columns.take(rows), self.size, self.region_array, self.vocab, origin, self.view, self.zoom
+        )
 
     def __eq__(self, other: object) -> bool:
         """Whether all that both know of the boxes agrees. Names count only where both have a vocab."""

@@ -118,13 +118,14 @@ def read_pixels(source: File | bytes | Image.Image | np.ndarray) -> Image.Image 
         image = _upright(source)
         return np.asarray(image) if _is_deep_grey(image) else image
     with _opened(source) as (image, _):
+        has_planes = getattr(image, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2
         (raw_mode, greatest), is_deep_colour, image = _layout(image), has_deep_colour(image), _upright(image)
     if greatest > 255:  # Pillow has scaled these to its own range.
         return (np.asarray(image) * (greatest / (255 if is_deep_colour else 65535))).round().astype(np.uint16)
     if not is_deep_colour:
         return np.asarray(image) if _is_deep_grey(image) else image
-    if not raw_mode.endswith(_DEEP_ENDINGS):
-        raise ValueError("Pillow scrambles a 16-bit TIFF whose channels lie in separate planes; save it interleaved")
+    if has_planes or not raw_mode.endswith(_DEEP_ENDINGS):
+        raise ValueError("Pillow misreads a 16-bit TIFF whose channels lie in separate planes; save it interleaved")
     low_bytes = _low_bytes(source)[..., :3] if raw_mode.startswith("RGB") else 0
     return np.asarray(image.convert("RGB")).astype(np.uint16) << 8 | low_bytes
 

@@ -43,6 +43,7 @@ class Metadata(TypedDict):
     regions: list[list[list[float]] | None] | None
     turns: NotRequired[list[dict | None]]
     view: NotRequired[dict]
+    zooms: NotRequired[list[float | None]]
     skipped: NotRequired[list[list[str]]]
 
 

@@ -1,5 +1,6 @@
 """`fuse`, for one image or for a whole set."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar, Unpack
@@ -14,8 +15,9 @@ from ..detections.single import Origin
 from ..detections.vocab import common_vocab
 from ..formats.json_files import naming
 from .fields import fused_fields
-from .options import Options, Settings, make_options
-from .visibility import ALL_VISIBLE, Visibility, of_classes, with_regions
+from .options import Options, Settings, as_weights, make_options
+from .viewing import Viewing, scales_of, viewing_of
+from .visibility import ALL_VISIBLE, of_classes
 
 if TYPE_CHECKING:
     from .pipeline import Output
@@ -33,6 +35,7 @@ def fuse(
     *,
     class_agnostic: bool = False,
     max_boxes: int | None = None,
+    score_scales: Iterable[float] | None = None,
     **settings: Unpack[Settings],
 ) -> Source:
     """Merge what several views or models found: a list of `Detections` into one, or of `DetectionSet`s into one.
@@ -51,6 +54,7 @@ def fuse(
         skip_box_thr: Input boxes with a lower score are left out.
         class_agnostic: Whether boxes of different labels merge too, under the label of the best.
         max_boxes: Keep only this many of each image's best fused boxes.
+        score_scales: What each source's scores are first multiplied by, up to 1, if some are on another scale.
         settings: The method's own. `'wbf'`: `reach`, `sharpness`, `strictness`, `doubt` and `decay`, as in
             docs/fusion.md. `'wbf_paper'`: `conf_type` and `allows_overflow`. `'soft_nms'`: `sigma`, `linear` and
             `min_score`.
@@ -70,6 +74,8 @@ def fuse(
             raise ValueError(f"source {position} has no scores, as ground truth has none; fuse predictions")
     own = {"iou_thr": iou_thr, **settings}
     options = make_options(len(listed), method, weights, own, skip_box_thr, class_agnostic, max_boxes)
+    if score_scales is not None:
+        listed = list(map(_with_scaled_scores, listed, as_weights(score_scales, len(listed), "score_scales")))
     return _fuse_sets(listed, options) if kind is DetectionSet else _fuse_image(listed, options)  # type: ignore[arg-type, return-value]
 
 
@@ -80,20 +86,26 @@ def _check_collection(sources: object) -> None:
         raise TypeError("`sources` is one `DetectionSet`, whose images would be merged; pass a list of sets")
 
 
+def _with_scaled_scores(source: Source, scale: float) -> Source:
+    scaled, scores = copy.copy(source), source.columns.predicted_scores("a source")
+    scaled.columns = source.columns._replace(scores=np.minimum(scores * np.float32(scale), 1))
+    return scaled
+
+
 def _fuse(
     sources: Sequence[Detections] | Sequence[DetectionSet],
     offsets: np.ndarray,
     starts: list[int],
     vocab: list[str] | None,
     options: Options,
-    visibility: Callable[[int, int], Visibility] | None,
+    viewing: Callable[[int, int], Viewing] | None,
 ) -> tuple[BoxColumns, "Output"]:
     jobs = on_first_use("fusion.jobs")
     parts = [source.columns for source in sources]
     boxes, scores, labels, fields = zip(*parts)
     inputs = boxes, [_NO_SCORES if own is None else own for own in scores], labels
     try:
-        output = jobs.fuse_images(inputs, offsets, starts, options, visibility, len(vocab) if vocab else jobs.ANY_LABEL)
+        output = jobs.fuse_images(inputs, offsets, starts, options, viewing, len(vocab) if vocab else jobs.ANY_LABEL)
     except jobs.InvalidBox as error:  # It was changed in place after its own checks.
         source, image = error.source, error.image
         place = f"source {source}" + f", image {image}" * isinstance(sources[0], DetectionSet)
@@ -112,7 +124,7 @@ def _joint_region(regions: Sequence[np.ndarray | None], options: Options) -> np.
 
 
 def _fuse_image(sources: list[Detections], options: Options) -> Detections:
-    size, counts, has_regions = None, [], False
+    size, counts, has_regions, has_views = None, [], False, False
     for position, source in enumerate(sources):
         if size is not None and source.size not in (None, size):
             raise ValueError(
@@ -120,13 +132,18 @@ def _fuse_image(sources: list[Detections], options: Options) -> Detections:
                 "detections of one image, in its own pixels"
             )
         size, has_regions = size or source.size, has_regions or source.region_array is not None
+        has_views = has_views or source.view is not None
         counts.append(len(source.columns.boxes))
     vocab, (offsets, starts) = (
         common_vocab([source.vocab for source in sources], "source"),
         on_first_use("fusion.jobs").one_image(counts),
     )
-    visibility = (lambda *_: with_regions(ALL_VISIBLE, [sources], [size])) if has_regions else None
-    columns, output = _fuse(sources, offsets, starts, vocab, options, visibility)
+
+    def viewing(*_: int) -> Viewing:
+        scales = scales_of([source.view for source in sources], options.weights)
+        return viewing_of(ALL_VISIBLE, [sources] if has_regions else None, [size], scales, options.weights)
+
+    columns, output = _fuse(sources, offsets, starts, vocab, options, viewing if has_regions or has_views else None)
     region = _joint_region([source.region_array for source in sources], options) if has_regions else None
     return Detections.wrap(columns, size, region, vocab, Origin(output.links, counts, output.weights))
 
@@ -151,14 +168,13 @@ def _fuse_sets(sources: list[DetectionSet], options: Options) -> DetectionSet:
     has_regions = any(source.regions is not None for source in sources)
     known = [source.catalog.known_labels for source in sources]
     by_class = ALL_VISIBLE if options.class_agnostic or all(own is None for own in known) else of_classes(known)
+    scales = scales_of([source.view for source in sources], options.weights)
 
-    def visibility(first: int, last: int) -> Visibility:
-        if not has_regions:
-            return by_class
-        images = [[source[image] for source in sources] for image in range(first, last)]
-        return with_regions(by_class, images, catalog.sizes[first:last])
+    def viewing(first: int, last: int) -> Viewing:
+        images = [[source[image] for source in sources] for image in range(first, last)] if has_regions else None
+        return viewing_of(by_class, images, catalog.sizes[first:last], scales, options.weights)
 
-    columns, output = _fuse(sources, offsets, offsets.sum(0).tolist(), catalog.vocab, options, visibility)
+    columns, output = _fuse(sources, offsets, offsets.sum(0).tolist(), catalog.vocab, options, viewing)
     per_source = (source.regions or [None] * len(source) for source in sources)
     regions = [_joint_region(own, options) for own in zip(*per_source)] if has_regions else None
     origins = _Origins(output.links, offsets, output.weights)

@@ -10,7 +10,7 @@ import torch
 from .._native.threads import run_jobs
 from .options import Options
 from .pipeline import ANY_LABEL, Inputs, InvalidBox, Output, Pile, run_kernels
-from .visibility import ALL_VISIBLE, Visibility
+from .viewing import NOTHING_KNOWN, Viewing
 
 MAX_BOXES = 2_000_000
 """The most boxes that one image may have, over all its sources."""
@@ -63,7 +63,7 @@ def fuse_images(
     offsets: np.ndarray,
     starts: list[int],
     options: Options,
-    visibility: Callable[[int, int], Visibility] | None = None,
+    viewing: Callable[[int, int], Viewing] | None = None,
     n_labels: int = ANY_LABEL,
 ) -> Output:
     """Fuse each image. Raises `InvalidBox` for a value that is not valid.
@@ -71,7 +71,7 @@ def fuse_images(
     Args:
         offsets: `[sources, images + 1]`: source `s` has its boxes `offsets[s, i]` to `offsets[s, i + 1]` in image `i`.
         starts: Their sum over the sources.
-        visibility: What the sources could see of the images from the first given up to the second. By default, all.
+        viewing: How the sources looked at the images from the first given up to the second.
         n_labels: Every label must be below this.
     """
     n_images, total, width = len(starts) - 1, starts[-1], inputs[0][0].shape[1]
@@ -94,8 +94,8 @@ def fuse_images(
             spans = [slice(start, stop) for start, stop in offsets[:, [first, last]].tolist()]
             parts = [[array[span] for array, span in zip(column, spans)] for column in inputs]
         try:
-            visible = ALL_VISIBLE if visibility is None else visibility(first, last)
-            return run_kernels(parts, bounds, largest, n_labels, options, visible, own)
+            seen = viewing(first, last) if viewing and options.method == "wbf" else NOTHING_KNOWN
+            return run_kernels(parts, bounds, largest, n_labels, options, seen, own)
         except InvalidBox as error:
             raise InvalidBox(error.source, first + error.image) from None
         except Pile as error:

@@ -55,6 +55,7 @@ class FuseOptions(OptionsBeyondWeights, total=False):
     """All the arguments of `fuse` but its sources."""
 
     weights: Iterable[float] | None
+    score_scales: Iterable[float] | None
 
 
 class Options(NamedTuple):
@@ -105,17 +106,17 @@ def _settings(method: str, given: Mapping[str, object]) -> dict[str, float]:
     return settings
 
 
-def as_weights(weights: Iterable[float] | None, n_sources: int) -> list[float]:
-    """One finite weight, not negative, for each source."""
+def as_weights(weights: Iterable[float] | None, n_sources: int, name: str = "weights") -> list[float]:
+    """One finite number, not negative, for each source."""
     if weights is None:
         return [1.0] * n_sources
-    array = as_array(weights, "weights")  # type: ignore[arg-type]
+    array = as_array(weights, name)  # type: ignore[arg-type]
     if array.shape != (n_sources,):
-        raise ValueError(f"`weights` is {array.tolist()}, but there are {n_sources} sources; pass one for each")
+        raise ValueError(f"`{name}` is {array.tolist()}, but there are {n_sources} sources; pass one for each")
     values = array.astype(float).tolist()
     for source, weight in enumerate(values):
         if not 0 <= weight < math.inf:
-            raise ValueError(f"`weights` has {weight} for source {source}; pass finite weights, from 0 up")
+            raise ValueError(f"`{name}` has {weight} for source {source}; pass finite numbers, from 0 up")
     return values
 
 
@@ -134,9 +135,11 @@ def check_options(
     skip_box_thr: float = 0.0,
     class_agnostic: bool = False,
     max_boxes: int | None = None,
+    score_scales: Iterable[float] | None = None,
     **settings: object,
 ) -> Options:
     """The arguments of `fuse`, checked."""
+    as_weights(score_scales, n_sources, "score_scales")
     return make_options(n_sources, method, weights, settings, skip_box_thr, class_agnostic, max_boxes)
 
 

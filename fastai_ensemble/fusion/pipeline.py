@@ -1,6 +1,6 @@
 """One run of the kernels over some images: rank the boxes, apply the method, collect the result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +8,12 @@ import numpy as np
 from .index import FAILED_IMAGE, MAX_PAIRS, MAX_PAIRS_PER_BOX, Index, new_index
 from .options import Options
 from .paper import paper_fusion
-from .ranking import collect_boxes, rank_boxes
+from .ranking import GROUP_START, collect_boxes, rank_boxes
+from .rescaling import check_rescaled, resize_boxes
+from .seams import link_pieces, mend_seams
 from .suppression import soft_suppress, suppress
 from .table import N_COLUMNS
+from .viewing import Viewing
 from .visibility import Visibility
 from .wbf import weighted_fusion
 
@@ -56,14 +59,24 @@ class Pile(Exception):
         )
 
 
-def _apply_method(work: Work, options: Options, visibility: Visibility, largest: int) -> None:
+def _default_rule(work: Work, own: Mapping[str, float], weights: np.ndarray, visibility: Visibility) -> None:
+    """`weights` is `[images, sources]`, or has one row for all."""
+    (rows, links, _, groups, n_groups, _), n_sources = work, weights.shape[1]
+    has_regions = len(visibility.windows) > 0
+    if has_regions:
+        notes = np.empty((3, len(rows)), np.int64)
+        mend_seams(*work, visibility, np.empty((len(rows), 4)), notes, np.full(n_sources, -1))
+    voters, values = np.empty((2, n_sources), np.int64), np.empty((2, n_sources))
+    rule = own["iou_thr"] * (1 - own["reach"]), own["sharpness"], own["strictness"], own["doubt"], own["decay"]
+    weighted_fusion(*work, weights, visibility, voters, values, own["iou_thr"], *rule)
+    if has_regions:
+        link_pieces(links, notes, groups[GROUP_START, n_groups])
+
+
+def _other_method(work: Work, options: Options, largest: int) -> None:
     own, weights = options.settings, options.weights
     iou_thr, n_sources = own["iou_thr"], len(weights)
-    if options.method == "wbf":
-        voters, values = np.empty((2, n_sources), np.int64), np.empty((2, n_sources))
-        rule = iou_thr * (1 - own["reach"]), own["sharpness"], own["strictness"], own["doubt"], own["decay"]
-        weighted_fusion(*work, weights, visibility, voters, values, iou_thr, *rule)
-    elif options.method == "wbf_paper":
+    if options.method == "wbf_paper":
         chains = np.empty(len(work[0]), np.int64), np.empty(n_sources, np.int64)
         paper_fusion(*work, weights, *chains, iou_thr, int(own["conf_type"]), bool(own["allows_overflow"]))
     elif options.method == "soft_nms":
@@ -79,7 +92,7 @@ def run_kernels(
     largest: int,
     n_labels: int,
     options: Options,
-    visibility: Visibility,
+    viewing: Viewing,
     output: Output,
 ) -> int:
     """Fuse into `output`, whose `counts` must be 0, and return the number of fused boxes.
@@ -96,12 +109,26 @@ def run_kernels(
     rows, staged = table[: n + 1], table[n + 1 :]
     links, groups, index = np.empty((2, n), np.int64), np.empty((2, n + 1), np.int64), new_index(n, largest)
     _, _, keys, order, state = index
-    filters = options.weights, options.skip_box_thr, options.class_agnostic, options.is_lenient, n_labels
-    n_groups = rank_boxes(boxes, scores, labels, offsets, *filters, staged, keys, order, rows, links, votes, groups)
-    if n_groups < 0:
-        raise InvalidBox(*divmod(-1 - n_groups, offsets.shape[1]))
-    if not options.keeps_all:
-        _apply_method((rows, links, votes, groups, n_groups, index), options, visibility, largest)
-        if state[FAILED_IMAGE]:
-            raise Pile(int(state[FAILED_IMAGE]) - 1)
+    weights = options.weights[None] if viewing.trust is None else options.weights * viewing.trust
+
+    def rank(class_agnostic: bool) -> int:
+        filters = weights, options.skip_box_thr, class_agnostic, options.is_lenient, n_labels
+        n_groups = rank_boxes(boxes, scores, labels, offsets, *filters, staged, keys, order, rows, links, votes, groups)
+        if n_groups < 0:
+            raise InvalidBox(*divmod(-1 - n_groups, offsets.shape[1]))
+        return n_groups
+
+    if viewing.scales is not None and viewing.sizes is not None:
+        renames, factors = check_rescaled(rows, links, groups, rank(True), index, viewing.scales, len(viewing.sizes))
+        weights = weights if options.class_agnostic else weights * ~renames
+        boxes = resize_boxes(boxes, offsets, factors, viewing.sizes) if (factors != 1).any() else boxes
+        state[:] = 0
+    n_groups = rank(options.class_agnostic)
+    work = rows, links, votes, groups, n_groups, index
+    if options.method != "wbf":
+        _other_method(work, options, largest)
+    elif not options.keeps_all:
+        _default_rule(work, options.settings, weights, viewing.visibility)
+    if state[FAILED_IMAGE]:
+        raise Pile(int(state[FAILED_IMAGE]) - 1)
     return collect_boxes(rows, links, votes, groups, n_groups, options.max_boxes, keys, order, *output)

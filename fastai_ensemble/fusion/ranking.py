@@ -51,13 +51,14 @@ def rank_boxes(
 ) -> int:
     """Fill `rows` with the boxes that count, by image, group and falling weighted score, each its own fused box.
 
-    The arguments are those of `run_kernels`. Returns the number of groups, or for a box that is not valid, -1 less
-    the flat position of its source and image in `offsets`.
+    `weights` is `[images, sources]`, or has one row for all. Returns the number of groups, or for a box that is not
+    valid, -1 less the flat position of its source and image in `offsets`.
     """
     n_dims = boxes.shape[1] // 2
     n_rows = n_groups = n_seen = 0
     for image in range(offsets.shape[1] - 1):
         n = n_before = int64(0)
+        own_weights = weights[min(image, len(weights) - 1)]
         for source in range(len(offsets)):
             shift = n_before - offsets[source, 0]
             n_before += offsets[source, -1] - offsets[source, 0]
@@ -79,11 +80,11 @@ def rank_boxes(
                 n_seen += 1
                 # In float32, as the scores are stored: 0.7 there is a little under the float64 0.7.
                 is_faint = np.float32(scores[box]) < np.float32(skip_box_thr)
-                if is_faint or weights[source] == 0 or (is_lenient and not has_area):
+                if is_faint or own_weights[source] == 0 or (is_lenient and not has_area):
                     continue
-                group, rank = 0 if class_agnostic else np.int64(labels[box]), -scores[box] * weights[source]
+                group, rank = 0 if class_agnostic else np.int64(labels[box]), -scores[box] * own_weights[source]
                 staged[n, GROUP], staged[n, RANK], staged[n, LABEL] = group, rank, labels[box]
-                staged[n, SCORE], staged[n, SOURCE_WEIGHT] = scores[box], weights[source]
+                staged[n, SCORE], staged[n, SOURCE_WEIGHT] = scores[box], own_weights[source]
                 staged[n, SOURCE], staged[n, INPUT] = source, n_seen - 1
                 keys[0, n], order[0, n] = group + rank / 2, n
                 n += 1

@@ -6,20 +6,22 @@ from numba import int64
 from .._native.compiling import kernel, subkernel
 from .index import AFTER, Index, begin_group, build, found, near, remove
 from .ranking import GROUP_IMAGE, JOINED, LENT
+from .seams import holds
 from .table import LABEL, OVERLAP_PENALTY, RANK, SCORE, SOURCE, TINY, X1, X2, Y1, Y2, Z2, iou
-from .visibility import Visibility
+from .visibility import INTERIOR, Visibility
 
 
 @subkernel
 def _could_see(visibility: Visibility, rows: np.ndarray, row: int, source: int, image: int) -> bool:
-    windows, starts, _ = visibility
-    if not len(starts) or starts[source, image] == starts[source, image + 1]:
+    windows, starts = visibility.windows, visibility.starts
+    if not len(starts):
         return True
+    if min(rows[row, X2] - rows[row, X1], rows[row, Y2] - rows[row, Y1]) < visibility.least_sides[source, image]:
+        return False
     for window in range(starts[source, image], starts[source, image + 1]):
-        holds_x = windows[window, 0] <= rows[row, X1] and rows[row, X2] <= windows[window, 2]
-        if holds_x and windows[window, 1] <= rows[row, Y1] and rows[row, Y2] <= windows[window, 3]:
+        if holds(windows, window, INTERIOR, rows, row):
             return True
-    return False
+    return starts[source, image] == starts[source, image + 1]
 
 
 @subkernel
@@ -77,16 +79,14 @@ def weighted_fusion(
     decay: float,
 ) -> None:
     """Fuse each group. `voters` and `values` are `[2, sources]` buffers, and the last row of `rows` is spare."""
-    knows, mean = visibility[2], len(rows) - 1
+    knows, mean = visibility.knows, len(rows) - 1
     whole_power = int64(sharpness)  # Far faster than a float's.
     cluster, slot_of_source, pulls, overlaps = voters[0], voters[1], values[0], values[1]
-    for source in range(len(weights)):
+    for source in range(weights.shape[1]):
         slot_of_source[source] = -1
     for group in range(n_groups):
         image, (start, stop) = groups[GROUP_IMAGE, group], begin_group(index, groups, group)
-        for row in range(start, stop):
-            if not _could_see(visibility, rows, row, int64(rows[row, SOURCE]), image):
-                links[JOINED, row] = -1  # Cut by the border of a tile.
+        own_weights = weights[min(image, len(weights) - 1)]
         n_indexed = build(index, rows, links[JOINED], start, stop)
         for seed in range(start, stop):
             if links[JOINED, seed] != seed:
@@ -127,10 +127,10 @@ def weighted_fusion(
                 else:  # A near miss has voted, and stays as a runner-up.
                     links[LENT, row], votes[row, LENT] = seed, pulls[slot] / total
             label = min(int64(rows[seed, LABEL]), knows.shape[1] - 1)
-            for source in range(len(weights)):
+            for source in range(weights.shape[1]):
                 knows_label = not len(knows) or knows[source, label]
                 if slot_of_source[source] >= 0 or (knows_label and _could_see(visibility, rows, mean, source, image)):
-                    electorate += weights[source]
+                    electorate += own_weights[source]
                 slot_of_source[source] = -1
 
             # The odds of the best score, times the share of the possible support that it won.

@@ -1,5 +1,6 @@
-"""Where detection meets fastai's `Learner`. Importing this adds `tta_preds` and `tta_wbf` to every learner."""
+"""Where detection meets fastai's `Learner`. Importing this gives every learner its `tta_` methods."""
 
+from . import finder as finder
 from . import patches as patches
 from .detection import DetectionLearner, detection_learner
 from .ensemble import ensemble_preds, ensemble_wbf, oof_preds

@@ -1,6 +1,6 @@
 """Several learners on the same images, with their classes matched by name."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Unpack
@@ -16,21 +16,21 @@ from ..detections.alignment import common_catalog
 from ..detections.catalog import Skipped
 from ..detections.vocab import BACKGROUND, joint_vocab
 from ..formats.images import read_header
-from ..fusion import check_options, fuse
+from ..fusion import FuseOptions, check_options, fuse
 from ..fusion.options import OptionsBeyondWeights, as_weights
-from ..views import SingleView, as_views
+from ..views import SingleView, ViewsLike, as_views
 from .folds import check_folds, check_unseen
 from .inference import Inference, Predictions, Sources, fuse_or_keep
 from .runs import Errors
 
-ViewsOfEach = Iterable[SingleView] | Sequence[Iterable[SingleView] | None] | None
+ViewsOfEach = ViewsLike | Sequence[ViewsLike]
 """The views for all learners, or a list with those of each."""
 
 
 def _views_per_learner(learners: Sequence[Learner], views: ViewsOfEach) -> list[list[SingleView]]:
     if isinstance(learners, Learner) or not len(learners) or not all(isinstance(one, Learner) for one in learners):
         raise TypeError("`learners` must be a list of fastai `Learner`s")
-    if not isinstance(views, list | tuple) or all(isinstance(view, SingleView) for view in views):
+    if not isinstance(views, list | tuple) or all(isinstance(view, SingleView | Mapping) for view in views):
         return [as_views(views)] * len(learners)  # type: ignore[arg-type]
     if len(views) != len(learners):
         raise ValueError(f"`views` has {len(views)} entries for {len(learners)} learners; pass one `Views` for each")
@@ -74,9 +74,7 @@ def _joined(
     if targs is not None:
         targs = aligned(targs, runs[0][0])
         targs = targs.with_catalog(replace(targs.catalog, known_labels=None, skipped=catalog.skipped))
-    return [
-        one.with_catalog(replace(catalog, known_labels=one.catalog.known_labels, view=one.view)) for one in sources
-    ], targs
+    return [one.with_catalog(one.catalog.of_source(catalog)) for one in sources], targs
 
 
 def ensemble_preds(
@@ -107,9 +105,7 @@ def ensemble_preds(
     return _joined(runs, targs, tuple(skipped[index] for index in sorted(skipped)))
 
 
-def oof_preds(
-    learners: Sequence[Learner], views: Iterable[SingleView] | None = None, errors: Errors = "raise"
-) -> Sources:
+def oof_preds(learners: Sequence[Learner], views: ViewsLike = None, errors: Errors = "raise") -> Sources:
     """Out-of-fold predictions: `tta_preds` of each learner on its own validation set, joined as `(sources, targs)`.
 
     Every image is predicted by a model that did not train on it, so a score of these is a fair one for the folds.
@@ -134,6 +130,7 @@ def ensemble_wbf(
     views: ViewsOfEach = None,
     weights: Iterable[float] | None = None,
     errors: Errors = "raise",
+    score_scales: Iterable[float] | None = None,
     **kwargs: Unpack[OptionsBeyondWeights],
 ) -> Predictions:
     """`tta_wbf` for several learners, each through its own loader, as `(preds, targs)`.
@@ -149,6 +146,7 @@ def ensemble_wbf(
             `tune_fusion` gives them. By default the learners count equally.
         errors: As in `tta_wbf`. An image that one learner skips is left out for all. An error's `results` are unfused:
             `(sources, targs)`, in which the last learner's sources end where it stopped.
+        score_scales: As in `fuse`, with one for each learner or for each source.
         kwargs: The other options of `fuse`.
     """
     per_learner = _views_per_learner(learners, views)
@@ -156,5 +154,9 @@ def ensemble_wbf(
     weights = [1.0] * len(counts) if weights is None else list(weights)
     if len(weights) == len(counts):
         weights = [weight / n for weight, n in zip(as_weights(weights, len(counts)), counts) for _ in range(n)]
-    check_options(sum(counts), weights=weights, **kwargs)
-    return fuse_or_keep(*ensemble_preds(learners, items, per_learner, errors), {**kwargs, "weights": weights})
+    scales = None if score_scales is None else list(score_scales)
+    if scales is not None and len(scales) == len(counts):
+        scales = [scale for scale, n in zip(scales, counts) for _ in range(n)]
+    options: FuseOptions = {**kwargs, "weights": weights, "score_scales": scales}
+    check_options(sum(counts), **options)
+    return fuse_or_keep(*ensemble_preds(learners, items, per_learner, errors), options)

@@ -20,7 +20,7 @@ from ..detections import Detections, DetectionSet
 from ..detections.catalog import Catalog, Picked, Skipped
 from ..fusion import FuseOptions, fuse
 from ..tta.boxes import BoxReducer, ViewBoxes
-from ..views import SingleView, as_views
+from ..views import ViewsLike, as_views
 from .batches import normalizers_of
 from .cautions import warn_of_cap, warn_of_unknown_classes
 from .runs import Errors, LearnerRun, Outcome, pick_data
@@ -103,12 +103,13 @@ class Inference:
         ds_idx: int = 1,
         dl: Loader = None,
         items: Items | None = None,
-        views: Iterable[SingleView] | None = (SingleView(),),
+        views: ViewsLike = 1,
         decode: Decode | None = None,
     ) -> None:
         loader, dataset = pick_data(learn, ds_idx, dl, items)
         check_depth(dataset)
         self.detector, self.views = detector_of(learn, decode), as_views(views)
+        self.detector.keeps_runners_up = len(self.views) > 1
         relatives = [getattr(one, "dataset", None) for one in (loader, *getattr(learn.dls, "loaders", ()))]
         self.labelling = Labelling(dataset, self.detector.vocab, relatives, scaler_of(loader))
         loader, spec, _ = fit_loader(loader, input_of(learn, self.detector, loader), learn.dls[0], is_padded=False)
@@ -143,16 +144,18 @@ class Inference:
             known = list(range(len(vocab)))
         sources = [
             DetectionSet(image.result.views[index] for image in images).with_catalog(
-                replace(catalog, known_labels=known, view=view)
+                replace(catalog, known_labels=known, view=view, zooms=[one.result.views[index].zoom for one in images])
             )
             for index, view in enumerate(self.views)
         ]
         truths = [image.truth for image in images if image.truth is not None]
         return sources, DetectionSet(truths).with_catalog(catalog) if truths and len(truths) == len(images) else None
 
-    def run_all(self, errors: Errors) -> tuple[Outcome[ViewBoxes, Detections], Sources]:
-        """The outcome for all the images and its sets."""
-        outcome = self.run.run_all(errors)
+    def run_all(
+        self, errors: Errors, indices: list[int] | None = None
+    ) -> tuple[Outcome[ViewBoxes, Detections], Sources]:
+        """The outcome for all the images, or all of `indices`, and its sets."""
+        outcome = self.run.run_all(errors, indices)
         sources, targs = self.as_sets(outcome)
         self.warn_of_limits(sources[0], targs)
         return outcome, (sources, targs)

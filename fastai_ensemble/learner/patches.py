@@ -1,6 +1,5 @@
 """The methods that every `Learner` gains."""
 
-from collections.abc import Iterable
 from typing import Unpack
 
 from fastai.learner import Learner
@@ -11,7 +10,7 @@ from ..adapters import Decode
 from ..data.internals import Loader
 from ..data.items import Items
 from ..fusion import FuseOptions, check_options, fuse
-from ..views import SingleView, as_views
+from ..views import ViewsLike, as_views
 from .inference import Inference, Predictions, Sources, fuse_or_keep
 from .runs import Errors
 
@@ -22,7 +21,7 @@ def tta_preds(
     ds_idx: int = 1,
     dl: Loader = None,
     items: Items | None = None,
-    views: Iterable[SingleView] | None = None,
+    views: ViewsLike = None,
     decode: Decode | None = None,
     errors: Errors = "raise",
 ) -> Sources:
@@ -41,7 +40,7 @@ def tta_wbf(
     ds_idx: int = 1,
     dl: Loader = None,
     items: Items | None = None,
-    views: Iterable[SingleView] | None = None,
+    views: ViewsLike = None,
     decode: Decode | None = None,
     errors: Errors = "raise",
     **kwargs: Unpack[FuseOptions],
@@ -54,7 +53,8 @@ def tta_wbf(
         ds_idx: The learner's loader to run on: 1 for validation, 0 for training (without its augmentation).
         dl: A loader to run on instead.
         items: New images to run on instead: files, PIL images or arrays.
-        views: A `Views` or a list of `SingleView`s. The default is three scales, each plain and mirrored.
+        views: A number of passes an image, a `Views`, or a list of `SingleView`s. The default is six: three scales,
+            each plain and mirrored. 3 gains most of that in half the time.
         decode: For a model whose output is not understood: `decode(output, images)` gives a list of `Detections`.
         errors: `'skip'` leaves out images that cannot be read or give NaN, and lists them in `preds.skipped`. With
             `'raise'`, the error names the image, and its `results` hold `(preds, targs)` for those that were finished.

@@ -36,6 +36,8 @@ class Outcome(Generic[Result, Truth]):
     finished: list[tuple[int, Finished[Result, Truth]]] = field(default_factory=list)
     skipped: list[tuple[int, str]] = field(default_factory=list)
     error: BaseException | None = None
+    seconds: list[float] = field(default_factory=list)
+    """What each view's passes took an image, on this rank."""
 
     def deliver(self, results: Value) -> Value:
         """Return what was made of the finished images, or raise the run's error with that as its `results`."""
@@ -90,7 +92,7 @@ class LearnerRun(Generic[Output, Result, Truth]):
         truths: TruthReader[Truth] | None = None,
     ) -> None:
         weights, renormalize = _place_model(learn), renormalizer(loader, spec.stats)
-        self.learn, self.is_on_cuda = learn, weights is not None and weights.is_cuda
+        self.learn, self.device_type = learn, "" if weights is None else weights.device.type
 
         def finish(images: Tensor) -> Tensor:
             return renormalize(images) if weights is None else renormalize(images).to(weights)
@@ -99,9 +101,12 @@ class LearnerRun(Generic[Output, Result, Truth]):
         self.runner = Runner(adapter, spec, self.source, views, new_reducer)
 
     def _autocast(self) -> AbstractContextManager[object]:
-        """What `MixedPrecision` would enter, which acts on CUDA alone."""
+        """What `MixedPrecision` would enter on CUDA, and the same on a CPU for bf16."""
         dtype = autocast_dtype(self.learn)
-        return torch.autocast("cuda", dtype) if dtype is not None and self.is_on_cuda else nullcontext()
+        applies = dtype is not None and (
+            self.device_type == "cuda" or (self.device_type, dtype) == ("cpu", torch.bfloat16)
+        )
+        return torch.autocast(self.device_type, dtype) if applies else nullcontext()
 
     def _run(self, indices: Sequence[int], errors: Errors, is_whole_run: bool) -> Outcome[Result, Truth]:
         finished: list[Finished[Result, Truth]] = []
@@ -110,7 +115,7 @@ class LearnerRun(Generic[Output, Result, Truth]):
         shown: Iterable[int] = progress_bar(indices, leave=False) if has_bar else indices
         try:
             with self._autocast():
-                failures = self.runner.run(shown, finished.append, skips_failures=errors == "skip")
+                failures = self.runner.run(shown, len(indices), finished.append, skips_failures=errors == "skip")
             if errors == "skip":
                 outcome.skipped = [(indices[position], str(error)) for position, error in failures]
             elif failures:
@@ -120,20 +125,22 @@ class LearnerRun(Generic[Output, Result, Truth]):
         except (Exception, KeyboardInterrupt) as error:
             outcome.error = error
         outcome.finished = [(indices[one.position], one) for one in sorted(finished, key=lambda one: one.position)]
+        outcome.seconds = self.runner.seconds
         return outcome
 
     def run_some(self, indices: Sequence[int]) -> Outcome[Result, Truth]:
         """The images `indices`, on this rank alone."""
         return self._run(indices, "raise", is_whole_run=False)
 
-    def run_all(self, errors: Errors) -> Outcome[Result, Truth]:
-        """All the images. Each rank runs its shard and gets the whole, and if one fails, all do."""
+    def run_all(self, errors: Errors, indices: Sequence[int] | None = None) -> Outcome[Result, Truth]:
+        """All the images, or all of `indices`. Each rank runs a shard and gets the whole; if one fails, all do."""
         if errors not in ("raise", "skip"):
             raise ValueError(f"`errors` is {errors!r}; pass 'raise' or 'skip'")
         if errors == "raise":
             with failing_together():
                 check_files_exist(self.source.files or ())
-        own = self._run(own_shard(len(self.source)), errors, is_whole_run=True)
+        indices = range(len(self.source)) if indices is None else indices
+        own = self._run([indices[place] for place in own_shard(len(indices))], errors, is_whole_run=True)
         if isinstance(own.error, Exception | None):  # After Ctrl-C, wait for no other rank.
             own.error, ranks = any_failure(own.error), gather((own.finished, own.skipped))
             own.finished = [image for finished, _ in ranks for image in finished]

@@ -8,9 +8,10 @@ from fastai.vision.augment import DihedralItem, FlipItem, RandomResizedCropGPU
 from torch import Tensor, nn
 
 from ..adapters import Detector, adapt
+from ..adapters.precision import float_outputs
 from ..adapters.probe import probe
 from ..data.fitting import fit_loader
-from ..data.internals import Loader, transforms_of, unsharded
+from ..data.internals import Loader, autocast_dtype, transforms_of, unsharded
 from ..data.labelling import vocab_in
 from ..modes import modes_restored
 from ..tta import size_of
@@ -130,6 +131,9 @@ class DetectionCallback(Callback):
     def before_batch(self) -> None:
         images = self._sized(self.renormalize(self.xb[0]))
         self.learn.xb = (images,)
+        if images.is_cpu and autocast_dtype(self.learn) == torch.bfloat16:  # `MixedPrecision` acts on CUDA alone.
+            self.contexts.enter_context(torch.autocast("cpu", torch.bfloat16))
+            self.contexts.enter_context(float_outputs(self.detector.float_layers()))
         if not self._computes_loss():
             return
         if isinstance(self.model, nn.DataParallel):

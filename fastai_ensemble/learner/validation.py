@@ -1,6 +1,5 @@
 """Callbacks that show a learner's metrics the detections and targets of the original images."""
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Unpack
 
@@ -14,7 +13,7 @@ from ..data.internals import has_callback, is_sharded, shard_start
 from ..detections import DetectionSet
 from ..distributed import failing_together
 from ..fusion import FuseOptions, check_options, fuse
-from ..views import SingleView, as_views
+from ..views import SingleView, ViewsLike, as_views
 from .inference import Inference, only_predicts
 from .training import no_loss
 
@@ -67,9 +66,7 @@ class WBFCallback(_OriginalPixels):
     """
 
     @delegates(fuse, but=["sources"])
-    def __init__(
-        self, views: Iterable[SingleView] | None = None, decode: Decode | None = None, **kwargs: Unpack[FuseOptions]
-    ) -> None:
+    def __init__(self, views: ViewsLike = None, decode: Decode | None = None, **kwargs: Unpack[FuseOptions]) -> None:
         self.tta_views, self.tta_decode, self.fusion = as_views(views), decode, kwargs
         check_options(len(self.tta_views), **kwargs)
 

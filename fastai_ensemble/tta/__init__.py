@@ -1,7 +1,8 @@
 """Running a model on views of images. This package knows nothing of fastai, and only a reducer knows the task."""
 
 from .crops import Failure
-from .runner import Finished, Reducer, Runner, ViewOutput
+from .passes import ViewOutput
+from .runner import Finished, Reducer, Runner
 from .source import ImageSource, MappedImage, RawImage, size_of
 
 __all__ = [

@@ -63,11 +63,13 @@ class BoxReducer:
                 columns.take(slice(starts[row], starts[row + 1])), self.size, regions[row : row + 1]
             )
             pieces.setdefault(seen.view_index, []).append(piece)
-        return ViewBoxes([self._merge(pieces[view]) for view in sorted(pieces)], self.outputs[0].output.known_labels)
+        zooms = {seen.view_index: float(abs(np.linalg.det(seen.to_original)) ** -0.5) for seen in self.outputs}
+        views = [self._merge(pieces[view], zooms[view]) for view in sorted(pieces)]
+        return ViewBoxes(views, self.outputs[0].output.known_labels)
 
-    def _merge(self, pieces: list[Detections]) -> Detections:
+    def _merge(self, pieces: list[Detections], zoom: float) -> Detections:
         """The tiles of one view as one source, in which an object that several saw stands once."""
         if len(pieces) == 1:
-            return Detections.wrap(pieces[0].columns, self.size)
+            return Detections.wrap(pieces[0].columns, self.size, zoom=zoom)
         merged = fuse(pieces, reach=0, decay=0)  # Runners-up and decay are left to the fusion of the views.
-        return Detections.wrap(merged.columns, self.size, merged.region_array)
+        return Detections.wrap(merged.columns, self.size, merged.region_array, zoom=zoom)

@@ -10,20 +10,14 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from ..geometry import Size, Window, windows
-from ..views import SingleView, check_passes
+from ..views import SingleView, Tiling, count_passes
 from .source import ImageSource, MappedImage, RawImage, size_of
 
-Tiling = tuple[int, float] | None
-"""A view's tile and overlap, or `None` for the whole image."""
 Truth = TypeVar("Truth")
 Job = TypeVar("Job")
 Value = TypeVar("Value")
 
 _WAITING_BATCHES = 4
-
-
-def tiling_of(view: SingleView) -> Tiling:
-    return None if view.tile is None else (view.tile, view.overlap)
 
 
 class Failure(NamedTuple):
@@ -42,6 +36,7 @@ class OpenImage(Generic[Truth]):
     index: int
     size: Size
     truth: Truth | None
+    n_passes: int
     n_crops_left: int
     has_failed: bool = False
 
@@ -51,7 +46,7 @@ class Crop(Generic[Truth]):
     """The whole of an image or one tile of it, through the loader's item transforms."""
 
     image: OpenImage[Truth]
-    tiling: Tiling
+    tiling: Tiling | None
     window: Window
     prepared: MappedImage[Tensor]
 
@@ -96,7 +91,7 @@ def read_crops(
     source: ImageSource[Truth], indices: Iterable[int], views: list[SingleView]
 ) -> Generator[Crop[Truth] | Failure, None, None]:
     """The crops that `views` need of each image, from one decoding of it."""
-    tilings = dict.fromkeys(map(tiling_of, views))
+    tilings = dict.fromkeys(view.tiling for view in views)
     tile_sizes = [tiling for tiling in tilings if tiling is not None]
 
     def read(job: tuple[int, int]) -> Iterable[Crop[Truth] | Failure]:
@@ -108,10 +103,10 @@ def read_crops(
         except Exception as error:
             return [Failure(position, _named(error, source.name(index)))]
         size = size_of(pixels)
-        check_passes(views, size)
-        cuts: list[tuple[Tiling, Window]] = [(None, (0, 0, *size))] if None in tilings else []
-        cuts += [((side, overlap), one) for side, overlap in tile_sizes for one in windows(size, (side, side), overlap)]
-        image = OpenImage(position, index, size, truth, len(cuts))
+        n_passes = count_passes(views, size)
+        cuts: list[tuple[Tiling | None, Window]] = [(None, (0, 0, *size))] if None in tilings else []
+        cuts += [(tiling, one) for tiling in tile_sizes for one in windows(size, *tiling)]
+        image = OpenImage(position, index, size, truth, n_passes, len(cuts))
         crops = (Crop(image, *cut, source.prepare(pixels if cut[0] is None else _cut(pixels, cut[1]))) for cut in cuts)
         return crops if tile_sizes else list(crops)
 

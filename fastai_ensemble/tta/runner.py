@@ -1,41 +1,22 @@
 """The one path from image to result: crop, scale and flip, call the model, and hand each output to a reducer."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from functools import cache
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from ..adapters.probe import probe
-from ..adapters.spec import Adapter, InputSpec, InvalidOutput
-from ..geometry import Size, Window, affine
+from .._native.memory import memory_kept
+from ..adapters.spec import Adapter, InputSpec
+from ..geometry import Size
 from ..modes import modes_restored
 from ..views import SingleView
-from .crops import Crop, Failure, OpenImage, Truth, batch_alike, read_crops, tiling_of
-from .scaling import ScaledBatch, scale_batch
-from .source import ImageSource, MappedImage, size_of
+from .crops import Crop, Failure, OpenImage, Truth, batch_alike, read_crops
+from .passes import Passes, ViewOutput
+from .source import ImageSource
 
 Output = TypeVar("Output")
 Result = TypeVar("Result", covariant=True)
-
-
-class ViewOutput(NamedTuple, Generic[Output]):
-    """What the model made of one input: a view of an image, or of a tile or window of it."""
-
-    view_index: int
-    output: Output
-    """From the adapter's `split`, in the input's pixels."""
-    to_original: np.ndarray
-    """The `[3, 3]` map from the input's pixels to the original image's."""
-    input_size: Size
-    window: Window
-    """The part of the original image that the input was made from. Whatever maps outside it is padding."""
-    is_whole: bool
-    """Whether the input shows all of `window`, which a model of one size may need several for."""
 
 
 class Reducer(Protocol[Output, Result]):
@@ -56,13 +37,6 @@ class Finished(NamedTuple, Generic[Result, Truth]):
     truth: Truth | None
 
 
-class _Job(NamedTuple):
-    """One view of a scaled batch."""
-
-    view_index: int
-    scaled: ScaledBatch
-
-
 class Runner(Generic[Output, Result, Truth]):
     """Runs `views` of the images of `source` through a model, with a `new_reducer(size)` for each image.
 
@@ -79,11 +53,17 @@ class Runner(Generic[Output, Result, Truth]):
     ) -> None:
         self.adapter, self.source, self.views, self.new_reducer = adapter, source, views, new_reducer
         self.spec = spec
+        self.seconds = [0.0] * len(views)
+        """What each view's passes took an image, in the last run."""
 
     def run(
-        self, indices: Iterable[int], on_result: Callable[[Finished[Result, Truth]], None], skips_failures: bool = False
+        self,
+        indices: Iterable[int],
+        n_images: int,
+        on_result: Callable[[Finished[Result, Truth]], None],
+        skips_failures: bool = False,
     ) -> list[Failure]:
-        """Call `on_result` for each image as soon as its last view is in, which is not in their order.
+        """Call `on_result` for each of the `n_images` as soon as its last view is in, which is not in their order.
 
         Returns the images that failed. Unless it `skips_failures`, it reads no more after the first, and finishes
         those that it has read.
@@ -100,11 +80,12 @@ class Runner(Generic[Output, Result, Truth]):
                 if isinstance(crop, Crop) and not crop.image.has_failed:
                     yield crop
 
-        model = self.adapter.model
-        with modes_restored(model), torch.no_grad(), closing(read_crops(self.source, indices, self.views)) as read:
+        model, read = self.adapter.model, read_crops(self.source, indices, self.views)
+        passes = Passes(self.adapter, self.spec, self.source, self.views, n_images)
+        with modes_restored(model), torch.no_grad(), closing(read), memory_kept() as give_back:
             model.eval()
             for crops in batch_alike(until_failure(read), self.source.batch_size):
-                for image, seen in self._run_batch(crops):
+                for image, seen in passes.run(crops):
                     if image.has_failed:
                         continue
                     if isinstance(seen, Exception):
@@ -115,69 +96,10 @@ class Runner(Generic[Output, Result, Truth]):
                     if image not in reducers:
                         reducers[image] = self.new_reducer(image.size)
                     reducers[image].add(seen)
+                give_back()
                 for image in (crop.image for crop in crops):
                     image.n_crops_left -= 1
                     if not image.n_crops_left and not image.has_failed:
                         on_result(Finished(image.position, image.size, reducers.pop(image).finish(), image.truth))
+        self.seconds = [own / max(1, n_images) for own in passes.seconds]
         return sorted(failures, key=lambda failure: failure.position)
-
-    def _run_batch(self, crops: list[Crop[Truth]]) -> Iterator[tuple[OpenImage[Truth], ViewOutput[Output] | Exception]]:
-        first = crops[0].prepared
-        stack, kind = torch.stack([crop.prepared.pixels for crop in crops]), type(first.pixels)
-
-        @cache
-        def black() -> Tensor:
-            blank = torch.zeros(1, *stack.shape[1:], dtype=stack.dtype).as_subclass(kind)
-            pixel = self.source.to_input(blank, first.loader_size).pixels[..., :1, :1].nan_to_num()
-            return torch.zeros_like(pixel) if self.spec.pads_with_mean else pixel
-
-        batch = self.source.to_input(stack.as_subclass(kind), first.loader_size)
-        shifts = np.stack([affine(shift=crop.window[:2]) for crop in crops])
-        from_batch = shifts @ np.linalg.inv(batch.matrix @ np.stack([crop.prepared.matrix for crop in crops]))
-        for jobs in self._passes(batch, crops, black):
-            outputs, input_size = self._forward(jobs, crops)
-            size = size_of(jobs[0].scaled.pixels)
-            maps = [from_batch @ (job.scaled.to_batch @ self.views[job.view_index].unorient(size)) for job in jobs]
-            for (job, crop), output, matrix in zip(itertools.product(jobs, crops), outputs, np.concatenate(maps)):
-                if isinstance(output, InvalidOutput):
-                    place = f"{self.source.name(crop.image.index)} in the view '{self.views[job.view_index]}'"
-                    yield crop.image, ValueError(f"for {place}, {output}")
-                else:
-                    yield (
-                        crop.image,
-                        ViewOutput(job.view_index, output, matrix, input_size, crop.window, job.scaled.is_whole),
-                    )
-
-    def _passes(
-        self, batch: MappedImage[Tensor], crops: list[Crop[Truth]], black: Callable[[], Tensor]
-    ) -> Iterator[list[_Job]]:
-        """The jobs of each forward pass. Flips use one resizing, and one pass where the batch size allows it."""
-        self.spec = probe(self.adapter, self.spec, batch.pixels)
-        alike: dict[tuple[float, bool], list[int]] = {}
-        for index, view in enumerate(self.views):
-            if tiling_of(view) == crops[0].tiling:
-                alike.setdefault((view.scale, view.rot90), []).append(index)
-        per_pass = self.source.batch_size // len(crops)
-        for (scale, rot90), indices in alike.items():
-            inputs = scale_batch(batch, scale, rot90, self.spec, black)
-            jobs = [_Job(index, scaled) for index in indices for scaled in inputs]
-            yield from (jobs[start : start + per_pass] for start in range(0, len(jobs), per_pass))
-
-    def _forward(self, jobs: list[_Job], crops: list[Crop[Truth]]) -> tuple[Iterable[Output | InvalidOutput], Size]:
-        """The output for each job and crop, and the size of their input."""
-        inputs = [self.views[job.view_index].orient(job.scaled.pixels) for job in jobs]
-        # A copy even of a lone input, since a model may change its input in place and later views need it.
-        images = torch.cat(inputs) if len(jobs) > 1 or inputs[0] is jobs[0].scaled.pixels else inputs[0].contiguous()
-        try:
-            self.adapter.prepare(images)
-            return self.adapter.split(self.adapter.forward(images), images), size_of(images)
-        except Exception as error:
-            names = list(dict.fromkeys(self.source.name(crop.image.index) for crop in crops))
-            views = ", ".join(dict.fromkeys(f"'{self.views[job.view_index]}'" for job in jobs))
-            more = f" and {len(names) - 4} more" * (len(names) > 4)
-            error.add_note(f"The input was {list(images.shape)}: the view {views} of {', '.join(names[:4])}{more}.")
-            if self.spec.takes_loader_size_only:
-                error.add_note(
-                    "The model is given the loader's size alone: `Resize` to one that it takes, or state its `stride`."
-                )
-            raise

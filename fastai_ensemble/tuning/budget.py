@@ -1,12 +1,11 @@
 """Which views are worth their forward passes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Unpack
 
 import numpy as np
 import pandas as pd
-from fastprogress.fastprogress import progress_bar
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -14,7 +13,7 @@ from ..detections import DetectionSet
 from ..fusion import fuse
 from ..fusion.options import OptionsBeyondWeights
 from ..plotting.axes import PALETTE, Figsize, axes_or_new
-from ..views import SingleView, as_views
+from ..views import SingleView, ViewsLike, as_views
 from .scoring import Scorer, as_sources
 
 
@@ -28,8 +27,7 @@ class ViewBudget:
     @property
     def table(self) -> pd.DataFrame:
         """The combinations that beat all cheaper ones."""
-        tried = self.tried.sort_values(["passes", "mAP"], ascending=[True, False])
-        return tried[tried["mAP"] > tried["mAP"].cummax().shift(fill_value=-1)].reset_index(drop=True)
+        return winners(self.tried, "passes", "mAP")
 
     def best(self, passes: float) -> list[SingleView]:
         """The best views that take at most `passes` forward passes an image, for `tta_wbf(views=...)`."""
@@ -63,7 +61,30 @@ class ViewBudget:
         return table.to_string(index=False, formatters=formats)
 
 
-def _mean_passes(view: SingleView, source: DetectionSet) -> float:
+def winners(tried: pd.DataFrame, cost: str, score: str) -> pd.DataFrame:
+    """The rows of `tried` that beat all cheaper ones."""
+    tried = tried.sort_values([cost, score], ascending=[True, False])
+    return tried[tried[score] > tried[score].cummax().shift(fill_value=-np.inf)].reset_index(drop=True)
+
+
+def greedy_combinations(
+    score: Callable[[list[int]], float], costs: list[float], limit: float = np.inf
+) -> list[list[int]]:
+    """The combinations that are tried in adding, each time, the view that gains most for its cost."""
+    chosen: list[int] = []
+    tried, reached = [], 0.0
+    while left := [
+        one for one in range(len(costs)) if one not in chosen and sum(costs[own] for own in [*chosen, one]) <= limit
+    ]:
+        scores = {one: score([*chosen, one]) for one in left}
+        worth = {one: (own - reached) / (costs[one] if own > reached else 1) for one, own in scores.items()}
+        tried += [[*chosen, one] for one in left]
+        chosen.append(max(worth, key=worth.__getitem__))
+        reached = scores[chosen[-1]]
+    return tried
+
+
+def mean_passes(view: SingleView, source: DetectionSet) -> float:
     sizes = [size for size in source.catalog.sizes if size is not None]
     if view.tile is not None and not sizes:
         raise ValueError(f"the source of the view '{view}' has no image sizes, so its tiles cannot be counted")
@@ -73,7 +94,7 @@ def _mean_passes(view: SingleView, source: DetectionSet) -> float:
 def view_budget(
     sources: Iterable[DetectionSet],
     targs: DetectionSet,
-    views: Iterable[SingleView] | None = None,
+    views: ViewsLike = None,
     max_dets: int | None = None,
     **fusion: Unpack[OptionsBeyondWeights],
 ) -> ViewBudget:
@@ -94,16 +115,13 @@ def view_budget(
         raise ValueError(f"`views` has {len(views)} views for {len(listed)} sources; pass those that made them")
     if "weights" in fusion:
         raise TypeError("`weights` belong to one set of views; choose the views first, then tune their weights")
-    scorer, costs = Scorer(targs, max_dets=max_dets), [_mean_passes(*pair) for pair in zip(views, listed)]
-    chosen: list[int] = []
-    tried, reached = [], 0.0
-    for _ in progress_bar(range(len(listed)), leave=False):
-        scores = {}
-        for candidate in sorted(set(range(len(listed))) - set(chosen)):
-            trial = [*chosen, candidate]
-            scores[candidate] = scorer(fuse([listed[index] for index in trial], **fusion))
-            tried.append((sum(costs[index] for index in trial), scores[candidate], [views[index] for index in trial]))
-        worth = {index: (score - reached) / (costs[index] if score > reached else 1) for index, score in scores.items()}
-        chosen.append(max(worth, key=worth.__getitem__))
-        reached = scores[chosen[-1]]
+    scorer, costs = Scorer(targs, max_dets=max_dets), list(map(mean_passes, views, listed))
+    tried = []
+
+    def score(positions: list[int]) -> float:
+        value = scorer(fuse([listed[position] for position in positions], **fusion))
+        tried.append((sum(costs[one] for one in positions), value, [views[one] for one in positions]))
+        return value
+
+    greedy_combinations(score, costs)
     return ViewBudget(pd.DataFrame(tried, columns=["passes", "mAP", "views"]))

@@ -23,16 +23,20 @@ def as_sources(sources: Iterable[DetectionSet], targs: DetectionSet | None) -> l
     return listed
 
 
+def check_metric(metric: str, score_thr: float) -> None:
+    if metric not in METRICS:
+        raise ValueError(f"`metric` is {metric!r}; pass one of {list(METRICS)}")
+    if not 0 <= score_thr <= 1:
+        raise ValueError(f"`score_thr` is {score_thr}; pass a score from 0 to 1")
+
+
 class Scorer:
     """One of `METRICS`. F1 counts the boxes from `score_thr` up, matched at an IoU of 0.5, over all classes."""
 
     def __init__(
         self, targs: DetectionSet, metric: str = "map", score_thr: float = 0.5, max_dets: int | None = None
     ) -> None:
-        if metric not in METRICS:
-            raise ValueError(f"`metric` is {metric!r}; pass one of {list(METRICS)}")
-        if not 0 <= score_thr <= 1:
-            raise ValueError(f"`score_thr` is {score_thr}; pass a score from 0 to 1")
+        check_metric(metric, score_thr)
         self.truth, self.metric, self.score_thr = Truth(targs, max_dets), metric, score_thr
         self._params: dict[str, object] = {
             "area_rng": [[0, 1e30]],

@@ -1,26 +1,20 @@
 """Searching the method, its settings and the source weights, with a gain measured out of fold."""
 
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import combinations
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from fastprogress.fastprogress import progress_bar
 
 from ..detections import DetectionSet
 from ..fusion import fuse
 from .scoring import METRICS, Scorer, as_sources
+from .trials import Judge, Params, Trials
 
-Params = dict[str, Any]
-Score = Callable[[Params], np.ndarray]
-"""The score of some settings on the images being tuned on, followed by their scores without each fold of those."""
-
-_MIN_IMAGES = 10
 # How many standard errors a change must gain to be taken. Dropping a source or a method is seldom right by a little.
-_SETTING_ERRORS, _DRASTIC_ERRORS = 0.7, 2.5
+_SETTING_ERRORS, _DRASTIC_ERRORS = 1.5, 2.5
+_TOTAL_ERRORS = 2.0
+"""What all the changes together must gain. It is high since they are the best of many tries."""
 # Each keeps the least overlap for a vote near 0.6. The higher `iou_thr`, the more voters stay as runners-up.
 _OVERLAPS: list[Params] = [
     {"iou_thr": 0.55, "reach": 0.2},
@@ -60,42 +54,43 @@ class TunedFusion:
         )
 
 
-def _best(score: Score, current: Params, rivals: Iterable[Params], errors: float) -> Params:
-    """The rival whose gain over `current` is furthest above that many standard errors, if any is."""
-
-    def sure_gain(params: Params) -> float:
-        gain, *jackknife = score(params) - score(current)
-        return gain - errors * np.std(jackknife) * np.sqrt(len(jackknife) - 1)
-
-    return max([current, *rivals], key=sure_gain)
-
-
 def _reweighted(params: Params, source: int, factor: float) -> Params:
     return params | {
         "weights": [weight * factor if own == source else weight for own, weight in enumerate(params["weights"])]
     }
 
 
-def _search(score: Score, default: Params) -> Params:
+def _score_scales(sources: list[DetectionSet]) -> list[float] | None:
+    """What brings each source's highest scores up to those of the most confident, if any is far below it."""
+    scores = [source.columns.predicted_scores("a source") for source in sources]
+    tops = np.array(
+        [np.sort(own)[-1 - len(source) // 10 :][0] if own.any() else 0 for own, source in zip(scores, sources)]
+    )
+    scales = [round(float(tops.max() / top), 2) if 0 < top < 0.8 * tops.max() else 1.0 for top in tops]
+    return scales if max(scales) > 1 else None
+
+
+def search_settings(judge: Judge, default: Params, sources: list[DetectionSet]) -> Params:
     """A short coordinate search. Most trials start from the same point, so that the folds can reuse them."""
-    sources = range(len(default["weights"]))
-    solo = np.array([score(default | {"weights": [float(own == source) for own in sources]})[0] for source in sources])
-    base = default
+    positions, base = range(len(sources)), default
+    solo = np.array([judge.score(base | {"weights": [float(own == one) for own in positions]}) for one in positions])
+    if scales := _score_scales(sources):
+        base = judge.best(base, [base | {"score_scales": scales}], _SETTING_ERRORS)
     for source in solo.argsort(kind="stable")[:-1].tolist():
-        base = _best(score, base, [_reweighted(base, source, 0)], _DRASTIC_ERRORS)
-    base = _best(score, base, [base | overlap for overlap in _OVERLAPS], _SETTING_ERRORS)
+        base = judge.best(base, [_reweighted(base, source, 0)], _DRASTIC_ERRORS)
+    mended = base
+    base = judge.best(base, [base | overlap for overlap in _OVERLAPS], _SETTING_ERRORS)
 
     # Each further setting alone, then all that helped together. Weights follow the sources' own scores.
     shortfall = 1 - solo / max(solo.max(), 1e-9)
     by_merit = [np.maximum(0.1, np.exp(-steepness * shortfall)).round(1) * base["weights"] for steepness in (5, 20)]
     axes: dict[str, list[Any]] = {**_SETTINGS, "weights": [weights.tolist() for weights in by_merit]}
-    steps = [
-        _best(score, base, [base | {name: one} for one in values], _SETTING_ERRORS) for name, values in axes.items()
-    ]
+    steps = [judge.best(base, [base | {name: one} for one in values], _SETTING_ERRORS) for name, values in axes.items()]
     together = base | {name: step[name] for name, step in zip(axes, steps) if step is not base}
-    tuned = _best(score, base, [together, *steps], 0)
-    weights = {"weights": base["weights"]}
-    return _best(score, tuned, [method | weights for method in _OTHER_METHODS], _DRASTIC_ERRORS)
+    tuned = judge.best(base, [together, *steps], 0)
+    tuned = judge.best(tuned, [mended | method for method in _OTHER_METHODS], _DRASTIC_ERRORS)
+    mended = judge.best(default, [mended], _TOTAL_ERRORS)
+    return judge.best(mended, [tuned], _TOTAL_ERRORS)
 
 
 def tune_fusion(
@@ -120,37 +115,9 @@ def tune_fusion(
         max_dets: As in `mean_ap`.
     """
     listed = as_sources(sources, targs)
-    scorer, n_images = Scorer(targs, metric, score_thr, max_dets), len(targs)
-    if n_images < _MIN_IMAGES:
-        raise ValueError(
-            f"`targs` has {n_images} images, too few to tell a gain from chance; pass {_MIN_IMAGES} or more"
-        )
-    if not isinstance(n_folds, int) or not 3 <= n_folds <= _MIN_IMAGES:
-        raise ValueError(f"`n_folds` is {n_folds!r}; pass a whole number from 3 to {_MIN_IMAGES}")
-    fold_of_image = np.random.default_rng(seed).permutation(n_images) % n_folds
-    # A subset is named by the folds that it lacks: none, one or two to tune on, and all but one to test on.
-    folds = frozenset(range(n_folds))
-    lacking = {frozenset(some) for size in (0, 1, 2, n_folds - 1) for some in combinations(folds, size)}
-    subsets = {some: np.flatnonzero(~np.isin(fold_of_image, list(some))) for some in lacking}
-    scored: dict[str, dict[frozenset[int], float]] = {}
-
-    def scores_of(params: Params) -> dict[frozenset[int], float]:
-        key = json.dumps(params, sort_keys=True)
-        if key not in scored:
-            scored[key] = dict(
-                zip(subsets, np.nan_to_num(scorer.on_subsets(fuse(listed, **params), [*subsets.values()])))
-            )
-        return scored[key]
-
-    def search_without(left_out: frozenset[int]) -> Params:
-        wanted = [left_out, *(left_out | {fold} for fold in sorted(folds - left_out))]
-        return _search(lambda params: np.array(itemgetter(*wanted)(scores_of(params))), default)
-
-    default: Params = {"method": "wbf", "weights": [1.0] * len(listed)}
-    rounds = [*(frozenset([fold]) for fold in sorted(folds)), frozenset()]
-    *per_fold, fitted = map(search_without, progress_bar(rounds, leave=False))
-    # Folds are scored apart: pooled, the slightly different score scales of their settings would count as a loss.
-    gains = [scores_of(own)[folds - fold] - scores_of(default)[folds - fold] for fold, own in zip(rounds, per_fold)]
-    gain = max(0.0, float(np.mean(gains))) if fitted != default else 0.0
-    default_score = float(scores_of(default)[frozenset()])
+    scorer, default = Scorer(targs, metric, score_thr, max_dets), {"method": "wbf", "weights": [1.0] * len(listed)}
+    trials = Trials(lambda params: fuse(listed, **params), scorer, n_folds, seed)
+    fitted, per_fold = trials.cross_validate(lambda judge: search_settings(judge, default, listed))
+    gain = max(0.0, trials.held_out_gain(per_fold, default)) if fitted != default else 0.0
+    default_score = Judge(trials, n_folds).score(default)
     return TunedFusion(fitted if gain else default, metric, gain, default_score, max(map(scorer, listed)))

@@ -56,12 +56,17 @@ def segmentation_dls(files):
     return SegmentationDataLoaders.from_label_func(".", files, masks.get, num_workers=0, device="cpu", **options)
 
 
+def bare(source):
+    """Its boxes alone, so that what fusion makes of a source's view may improve from release to release."""
+    return fe.DetectionSet(source.to_torchvision())
+
+
 def use_detector(learn, files):
     """What the manual does with a loaded detector."""
     loader = detection_dls(valid_pct=1, item_tfms=fe.ResizeShorter(64, 128)).valid
     return {
         "predict": rows([learn.predict(files[0])]),
-        "tta_wbf": rows(learn.tta_wbf(items=files)[0]),
+        "tta_wbf": rows(fe.fuse([bare(source) for source in learn.tta_preds(items=files)[0]])),
         "metrics": list(learn.validate(dl=loader)[1:]),
     }
 

@@ -1,0 +1,131 @@
+"""The detectors that TTA is measured on. All but DETR are trained here, once, and kept in a cache folder."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from common import data_folder, pretrained_resnet
+from fastai.vision.all import Dihedral, FuncSplitter, set_seed
+from torchvision.models.detection import FCOS, FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+
+from fastai_ensemble import DetectionDataLoaders, detection_learner
+
+CACHE = Path(os.environ.get("FASTAI_ENSEMBLE_CACHE", Path.home() / ".cache/fastai_ensemble"))
+_WIDTHS = {"layer1": 64, "layer2": 128, "layer3": 256, "layer4": 512}
+
+
+def _pyramid(layers, width):
+    resnet = pretrained_resnet(18, norm_layer=FrozenBatchNorm2d)
+    names = {layer: str(level) for level, layer in enumerate(layers)}
+    return BackboneWithFPN(resnet, names, [_WIDTHS[layer] for layer in layers], width)
+
+
+def small_fcos(n_classes):
+    """FCOS on a ResNet-18 with a narrow pyramid, which two cores can train."""
+    anchors = AnchorGenerator(((8,), (16,), (32,), (64,)), ((1.0,),) * 4)
+    backbone = _pyramid(["layer2", "layer3", "layer4"], 96)
+    return FCOS(backbone, n_classes, min_size=480, max_size=640, anchor_generator=anchors)
+
+
+def small_faster_rcnn(n_classes):
+    """Faster R-CNN on the same."""
+    return FasterRCNN(
+        _pyramid(["layer2", "layer3", "layer4"], 96),
+        min_size=480,
+        max_size=640,
+        rpn_anchor_generator=AnchorGenerator(((40,), (80,), (128,), (200,)), ((0.7, 1.0, 1.4),) * 4),
+        rpn_post_nms_top_n_train=500,
+        rpn_post_nms_top_n_test=300,
+        box_roi_pool=MultiScaleRoIAlign(["0", "1", "2"], 7, 2),
+        box_head=TwoMLPHead(96 * 7 * 7, 512),
+        box_predictor=FastRCNNPredictor(512, n_classes),
+        box_batch_size_per_image=128,
+    )
+
+
+def nuclei_fcos(n_classes):
+    """FCOS with a finer pyramid, for objects of some ten pixels."""
+    anchors = AnchorGenerator(((4,), (8,), (16,), (32,)), ((1.0,),) * 4)
+    backbone = _pyramid(["layer1", "layer2", "layer3"], 64)
+    return FCOS(backbone, n_classes, min_size=256, max_size=400, anchor_generator=anchors, detections_per_img=400)
+
+
+def _flips_only(batch):
+    """The four of `Dihedral`'s eight symmetries that do not turn a 4:3 frame on its side."""
+    return torch.tensor([0, 1, 2, 4], device=batch.device)[torch.randint(4, (len(batch),))]
+
+
+def _flips():
+    return Dihedral(p=1, draw=_flips_only, pad_mode="zeros")
+
+
+def bccd_loaders():
+    """BCCD's train split, with its val and test images to validate on."""
+    path = data_folder("bccd")
+    train = set((path / "ImageSets/Main/train.txt").read_text().split())
+    splitter = FuncSplitter(lambda file: file.stem not in train)
+    return DetectionDataLoaders.from_voc(
+        path / "Annotations", path / "JPEGImages", splitter=splitter, batch_tfms=_flips(), bs=4, num_workers=0
+    )
+
+
+def nuclei_loaders(split="train", **kwargs):
+    path = data_folder("nuclei")
+    return DetectionDataLoaders.from_coco(path / f"instances_{split}.json", path / "images", bs=4, **kwargs)
+
+
+def _trained(name, dls, build, epochs, min_sizes):
+    """`min_sizes` are the shorter sides that it trains at, the last being that of prediction."""
+    set_seed(0)
+    model, file = build(len(dls.vocab)), CACHE / f"{name}.pth"
+    if not file.exists():
+        limits, model.transform.min_size = model.transform.min_size, min_sizes
+        learn = detection_learner(dls, model.to(memory_format=torch.channels_last), wd=0.05).to_bf16()
+        learn.fit_one_cycle(epochs, slice(4e-4, 1.5e-3), pct_start=0.15)
+        model.to(memory_format=torch.contiguous_format).transform.min_size = limits
+        CACHE.mkdir(parents=True, exist_ok=True)
+        torch.save(model.state_dict(), file)
+    model.load_state_dict(torch.load(file))
+    return model.eval()
+
+
+def quiet_learner(dls, model):
+    learn = detection_learner(dls, model.to(dls.device).eval())
+    return learn.remove_cb(learn.progress)
+
+
+def detr():
+    from transformers import AutoModelForObjectDetection
+
+    path = data_folder("coco_val")
+    dls = DetectionDataLoaders.from_coco(path / "instances.json", path / "images", valid_pct=1)
+    return quiet_learner(dls, AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50"))
+
+
+def faster_rcnn():
+    dls = bccd_loaders()
+    return quiet_learner(dls, _trained("faster_rcnn_bccd", dls, small_faster_rcnn, 8, (400, 440, 528, 480)))
+
+
+def fcos():
+    dls = bccd_loaders()
+    return quiet_learner(dls, _trained("fcos_bccd", dls, small_fcos, 8, (400, 440, 528, 480)))
+
+
+def nuclei():
+    """It validates on the twelve crowded images."""
+    dls = nuclei_loaders(valid_pct=0.02, seed=0, batch_tfms=_flips(), num_workers=0)
+    model = _trained("fcos_nuclei", dls, nuclei_fcos, 16, (208, 232, 288, 320, 256))
+    return quiet_learner(nuclei_loaders("crowded", valid_pct=1), model)
+
+
+DETECTORS = {"DETR": detr, "Faster R-CNN": faster_rcnn, "FCOS": fcos}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["nuclei", "faster_rcnn", "fcos"]:
+        globals()[name]()

@@ -1,0 +1,73 @@
+"""`learn.tta_find`, which is to test-time augmentation what `lr_find` is to training."""
+
+from numbers import Real
+
+import numpy as np
+from fastai.learner import Learner
+from fastcore.basics import patch
+
+from ..adapters import Decode
+from ..data.internals import Loader
+from ..tuning.plan import TTAPlan, candidate_views, find_plan
+from ..tuning.scoring import Scorer, check_metric
+from ..tuning.trials import MIN_IMAGES
+from ..views import MAX_VIEWS, SingleView, ViewsLike, as_views
+from .inference import Inference
+from .runs import Errors
+
+
+@patch
+def tta_find(
+    self: Learner,
+    max_passes: float = 6,
+    ds_idx: int = 1,
+    dl: Loader = None,
+    views: ViewsLike = None,
+    metric: str = "map",
+    score_thr: float = 0.5,
+    max_images: int | None = 300,
+    show_plot: bool = True,
+    decode: Decode | None = None,
+    errors: Errors = "raise",
+    seed: int = 0,
+) -> TTAPlan:
+    """Choose views and fusion settings on labelled images. Use it as `learn.tta_wbf(**plan.params)`.
+
+    Each candidate view is run once. The gain that is reported is measured on folds that the choice did not see, and
+    unless it is above 0 the plan is plain inference.
+
+    Args:
+        max_passes: The most forward passes that an image may take, on average.
+        views: The candidates, besides the plain view. By default `Views()`, both other flips, and tiles where the
+            model shrinks the images much.
+        metric: `'map'`, `'ap50'`, or `'f1'` of the boxes from `score_thr` up.
+        max_images: Of a larger set, this many images are drawn. `None` takes all.
+        show_plot: Whether to plot the gain against the seconds.
+        seed: That of the draw, and of the split into folds.
+
+    The other arguments are those of `tta_wbf`.
+    """
+    if isinstance(max_passes, bool) or not isinstance(max_passes, Real):
+        raise TypeError(f"`max_passes` is {max_passes!r}; pass a number")
+    if not 1 <= max_passes <= MAX_VIEWS:
+        raise ValueError(f"`max_passes` is {max_passes}; pass a number from 1 to {MAX_VIEWS:,}")
+    check_metric(metric, score_thr)
+    plain = Inference(self, ds_idx, dl, decode=decode)
+    indices = np.sort(np.random.default_rng(seed).permutation(len(plain.run.source))[:max_images]).tolist()
+    if len(indices) < MIN_IMAGES:
+        raise ValueError(f"{len(indices)} images are too few to tell a gain from chance; pass {MIN_IMAGES} or more")
+
+    # A few images first, which show whether there are labels and how far the model shrinks them.
+    _, ((first,), targs) = plain.run_all("skip", indices[:3])
+    if len(first) and targs is None:
+        raise ValueError("the images have no labels to score views on; pass `ds_idx=` or `dl=` for some that have")
+    if views is None:
+        zoom, size = max(((one.zoom or 1, one.size or (1, 1)) for one in first), default=(1, (1, 1)))
+        views = candidate_views(max_passes, size, zoom)
+    inference = Inference(self, ds_idx, dl, None, list(dict.fromkeys([SingleView(), *as_views(views)])), decode)
+    outcome, (sources, targs) = inference.run_all(errors, indices)
+    outcome.deliver((sources, targs))
+    plan = find_plan(sources, Scorer(targs, metric, score_thr), outcome.seconds, max_passes, seed)  # type: ignore[arg-type]
+    if show_plot:
+        plan.plot()
+    return plan
