@@ -1,13 +1,13 @@
 """The detectors that TTA is measured on. All but DETR are trained here, once, and kept in a cache folder."""
 
 import os
-import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 from common import data_folder, pretrained_resnet
 from fastai.vision.all import Dihedral, FuncSplitter, set_seed
-from torchvision.models.detection import FCOS, FasterRCNN
+from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
@@ -32,13 +32,16 @@ def small_fcos(n_classes):
     return FCOS(backbone, n_classes, min_size=480, max_size=640, anchor_generator=anchors)
 
 
+def _cell_anchors():
+    return AnchorGenerator(((40,), (80,), (128,), (200,)), ((0.7, 1.0, 1.4),) * 4)
+
+
 def small_faster_rcnn(n_classes):
-    """Faster R-CNN on the same."""
     return FasterRCNN(
         _pyramid(["layer2", "layer3", "layer4"], 96),
         min_size=480,
         max_size=640,
-        rpn_anchor_generator=AnchorGenerator(((40,), (80,), (128,), (200,)), ((0.7, 1.0, 1.4),) * 4),
+        rpn_anchor_generator=_cell_anchors(),
         rpn_post_nms_top_n_train=500,
         rpn_post_nms_top_n_test=300,
         box_roi_pool=MultiScaleRoIAlign(["0", "1", "2"], 7, 2),
@@ -46,6 +49,11 @@ def small_faster_rcnn(n_classes):
         box_predictor=FastRCNNPredictor(512, n_classes),
         box_batch_size_per_image=128,
     )
+
+
+def small_retinanet(n_classes):
+    backbone = _pyramid(["layer2", "layer3", "layer4"], 96)
+    return RetinaNet(backbone, n_classes, min_size=480, max_size=640, anchor_generator=_cell_anchors())
 
 
 def nuclei_fcos(n_classes):
@@ -107,14 +115,14 @@ def detr():
     return quiet_learner(dls, AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50"))
 
 
-def faster_rcnn():
+def _on_bccd(name, build):
     dls = bccd_loaders()
-    return quiet_learner(dls, _trained("faster_rcnn_bccd", dls, small_faster_rcnn, 8, (400, 440, 528, 480)))
+    return quiet_learner(dls, _trained(name, dls, build, 8, (400, 440, 528, 480)))
 
 
-def fcos():
-    dls = bccd_loaders()
-    return quiet_learner(dls, _trained("fcos_bccd", dls, small_fcos, 8, (400, 440, 528, 480)))
+faster_rcnn = partial(_on_bccd, "faster_rcnn_bccd", small_faster_rcnn)
+fcos = partial(_on_bccd, "fcos_bccd", small_fcos)
+retinanet = partial(_on_bccd, "retinanet_bccd", small_retinanet)
 
 
 def nuclei():
@@ -125,7 +133,3 @@ def nuclei():
 
 
 DETECTORS = {"DETR": detr, "Faster R-CNN": faster_rcnn, "FCOS": fcos}
-
-if __name__ == "__main__":
-    for name in sys.argv[1:] or ["nuclei", "faster_rcnn", "fcos"]:
-        globals()[name]()

@@ -38,7 +38,7 @@ def truth(model):
     return as_set(read_coco(data_folder(name) / annotations, data_folder(name) / images))
 
 
-def _region(view, size):
+def tile_region(view, size):
     if not view.startswith("tile"):
         return None
     width, height, corner = int(0.6 * size[0]), int(0.6 * size[1]), int(view[-1])
@@ -55,7 +55,7 @@ def source(model, view):
     for image_id, size in zip(targs.catalog.image_ids, targs.catalog.sizes):
         own = rows[rows[:, 0] == image_id]
         labels = [label_of_id[int(category)] for category in own[:, 6]]
-        images.append(Detections(own[:, 1:5], own[:, 5], labels, size, _region(view, size)))
+        images.append(Detections(own[:, 1:5], own[:, 5], labels, size, tile_region(view, size)))
     return DetectionSet(images, targs.items, targs.vocab)
 
 

@@ -2,28 +2,11 @@
 
 import argparse
 
-import torch
-from common import data_folder, pretrained_resnet, print_header, print_row
-from fastai.vision.all import Dihedral, FuncSplitter, set_seed
-from torchvision.models.detection import FCOS
-from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.backbone_utils import BackboneWithFPN
-from torchvision.ops import FrozenBatchNorm2d
+from common import print_header, print_row
+from detectors import bccd_loaders, small_fcos
+from fastai.vision.all import set_seed
 
-from fastai_ensemble import DetectionDataLoaders, MeanAP, detection_learner, mean_ap
-
-
-def small_fcos(n_classes):
-    """FCOS on a ResNet-18 with a narrow pyramid, which two cores can train."""
-    resnet = pretrained_resnet(18, norm_layer=FrozenBatchNorm2d)
-    backbone = BackboneWithFPN(resnet, {"layer2": "0", "layer3": "1", "layer4": "2"}, [128, 256, 512], 96)
-    anchors = AnchorGenerator(((8,), (16,), (32,), (64,)), ((1.0,),) * 4)
-    return FCOS(backbone, n_classes, min_size=480, max_size=640, anchor_generator=anchors)
-
-
-def flips_only(batch):
-    """The four of `Dihedral`'s eight symmetries that do not turn a 4:3 frame on its side."""
-    return torch.tensor([0, 1, 2, 4], device=batch.device)[torch.randint(4, (len(batch),))]
+from fastai_ensemble import MeanAP, detection_learner, mean_ap
 
 
 def main():
@@ -33,15 +16,7 @@ def main():
     args = parser.parse_args()
 
     set_seed(0)
-    path = data_folder("bccd")
-    train = set((path / "ImageSets/Main/train.txt").read_text().split())
-    dls = DetectionDataLoaders.from_voc(
-        path / "Annotations",
-        path / "JPEGImages",
-        splitter=FuncSplitter(lambda file: file.stem not in train),
-        batch_tfms=Dihedral(p=1, draw=flips_only, pad_mode="zeros"),
-        bs=4,
-    )
+    dls = bccd_loaders()
     learn = detection_learner(dls, small_fcos(len(dls.vocab)), wd=0.05)
     learn.fine_tune(args.epochs, 1e-3, lr_mult=3)
     if args.export:

@@ -21,7 +21,7 @@ def main():
     learn = detection_learner(dls, AutoModelForObjectDetection.from_pretrained(args.model))
     sources, targs = learn.tta_preds()
     unscaled = [source for source in sources if source.view.scale == 1]
-    plain, flipped = unscaled[0], fuse(unscaled)
+    plain, flipped = learn.get_preds()[0], fuse(unscaled)
 
     print_header(f"{len(targs)} images", "mAP", "gain")
     base = 100 * mean_ap(plain, targs).map

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from common import best_times, data_folder, print_header, print_row, seconds
+from detectors import quiet_learner, small_fcos
 from fastai.vision.all import Resize
 from PIL import Image
 from torch import nn
 from torchvision.models.detection import ssdlite320_mobilenet_v3_large
-from train_bccd import small_fcos
 
-from fastai_ensemble import DetectionDataLoaders, Views, detection_learner
+from fastai_ensemble import DetectionDataLoaders, Views
 
 warnings.filterwarnings("ignore")
 
@@ -64,11 +64,6 @@ def smears(n_images, device, **kwargs):
     return DetectionDataLoaders.from_voc(
         path / "Annotations", path / "JPEGImages", splitter=split, device=device, **kwargs
     )
-
-
-def quiet_learner(dls, model):
-    learn = detection_learner(dls, model.to(dls.device).eval())
-    return learn.remove_cb(learn.progress)
 
 
 def overhead(learn):

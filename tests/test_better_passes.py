@@ -102,6 +102,19 @@ def test_classes_that_differ_by_size_alone_are_not_lost(tmp_path, views):
     assert len(fuse([DetectionSet(one.to_torchvision()) for one in sources]).columns.boxes) > len(targs.columns.boxes)
 
 
+def one_object(views, labels, scores):
+    sources = [Detections([[30, 30, 70, 70]], [score], [label], (99, 99)) for label, score in zip(labels, scores)]
+    for source, view in zip(sources, as_views(views)):
+        source.view = view
+    return fuse(sources)
+
+
+def test_a_middle_size_is_kept_but_a_plain_view_that_is_wrong_is_corrected():
+    assert one_object(3, [2, 1, 3], [0.9] * 3).labels.tolist() == [2]
+    assert one_object(3, [2, 1, 1], [0.9] * 3).labels[0] == 1
+    assert one_object(3, [2, 2, 1], [0.3, 0.1, 0.95]).labels[0] == 1
+
+
 def test_boxes_that_a_rescaled_view_draws_too_large_are_mended():
     def source(side, view):
         centres = np.array([(x, y) for x in range(50, 1000, 100) for y in range(50, 1000, 100)])
@@ -164,7 +177,7 @@ def test_find_refuses_what_it_cannot_score(tmp_path):
     for arguments, message in [
         ({"max_passes": 0}, "`max_passes` is 0"),
         ({"metric": "iou"}, "`metric` is 'iou'"),
-        ({"max_images": 9}, "9 images are too few"),
+        ({"max_images": 9}, "`max_images` is 9"),
         ({"dl": learn.dls.test_dl([tmp_path / "0.png"] * 10)}, "no labels"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -9,7 +9,7 @@ import timm
 import torch
 import torch.nn.functional as F
 from detectors import FAMILIES, detr, fcos
-from fastai.vision.all import Resize
+from fastai.vision.all import ConvLayer, Lambda, Resize
 from scenes import VOCAB, Reader, block_dls, coco_loaders, plain_learner
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
@@ -73,6 +73,22 @@ def overwriting(block, images):
     return block.norm(features) + features
 
 
+def with_other_weights(block, images):
+    swapped = [torch.func.functional_call(block.conv, {"weight": n * block.conv.weight}, images) for n in (2, 3)]
+    return sum(map(block.norm, swapped)) + usual(block, images)
+
+
+class Outer(nn.Module):
+    """A user's own code around a library's."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.body, self.finish = nn.Sequential(ConvLayer(3, 4), ConvLayer(4, 3)), finish
+
+    def forward(self, images):
+        return self.finish(self.body(images))
+
+
 def changed_before_the_norm(block, images):
     features = block.conv(images)
     features[:, 0] = 1
@@ -103,6 +119,13 @@ BLOCKS = {
     "scripted": lambda: Block(lambda block, images: doubled(block.conv(images))),
     "to numpy": lambda: Block(lambda block, images: torch.tensor(block.conv(images).cpu().numpy())),
     "view": lambda: Block(lambda block, images: usual(block, images).view(2, -1)),
+    "written through a view": lambda: Outer(lambda features: (features.flatten(1)[:, :900].zero_(), features)[1]),
+    "strided": lambda: Outer(lambda features: features.as_strided((50,), (7,)).clone()),
+    "complex": lambda: Outer(lambda features: torch.view_as_complex(features.reshape(2, 3, 32, 12, 2)).abs()),
+    "in a library's wrapper": lambda: nn.Sequential(
+        Outer(nn.Identity()).body, Lambda(lambda own: own.as_strided((50,), (7,)))
+    ),
+    "weights swapped": lambda: Block(with_other_weights),
     "input overwritten": lambda: Block(overwriting),
     "changed before the norm": lambda: Block(changed_before_the_norm),
     "by keyword": lambda: Block(lambda block, images: block.norm(input=block.conv(images))),
@@ -135,8 +158,11 @@ def test_the_norms_are_really_gone_and_the_layout_is_channels_last():
         torch.rand(1, 3, 64, 64),
     )
     run = Speedup(model)
-    features = run.call(model, images, MANY_PIXELS, images.clone)
-    assert features.is_contiguous(memory_format=torch.channels_last) and not features.is_contiguous()
+    assert run.call(model, images, MANY_PIXELS, images.clone).is_contiguous()
+    inner = []
+    with model.layer2.register_forward_hook(lambda _, __, output: inner.append(output)):  # Too late to be noticed.
+        run.call(model, images, MANY_PIXELS, images.clone)
+    assert inner[0].is_contiguous(memory_format=torch.channels_last) and not inner[0].is_contiguous()
     assert "aten::batch_norm" not in operations(lambda: run.call(model, images, MANY_PIXELS, images.clone))
     # One small image cannot earn the set-up back.
     assert operations(lambda: Speedup(model).call(model, images, 224**2, images.clone)) == operations(

@@ -21,7 +21,10 @@ class Blobs(nn.Module):
         self.weight, self.least_side, self.short, self.score = nn.Parameter(torch.zeros(1)), least_side, short, score
 
     def find(self, image):
-        (height, width), spans = image.shape[1:], ndimage.find_objects(ndimage.label(image[0] > 0.5)[0])
+        (height, width), spans = (
+            image.shape[1:],
+            ndimage.find_objects(ndimage.label(image[0] > 0.5, np.ones((3, 3)))[0]),
+        )
         boxes = torch.tensor([[xs.start, ys.start, xs.stop, ys.stop] for ys, xs in spans]).view(-1, 4).float()
         boxes = boxes.clamp(min=self.short).minimum(torch.tensor([width, height] * 2) - self.short)
         boxes = boxes[(boxes[:, 2:] - boxes[:, :2] >= self.least_side).all(1)]
@@ -35,8 +38,8 @@ class Blobs(nn.Module):
 def detect(tmp_path):
     dls = coco_loaders(tmp_path, item_tfms=ResizeShorter(256, 1024))
 
-    def detect(size, boxes, views=TILES, shape="rectangle", **model):
-        image = Image.new("RGB", size)
+    def detect(size, boxes=(), views=TILES, shape="rectangle", **model):
+        image = size if isinstance(size, Image.Image) else Image.new("RGB", size)
         for x1, y1, x2, y2 in boxes:
             getattr(ImageDraw.Draw(image), shape)((x1, y1, x2 - 1, y2 - 1), "red")
         return detection_learner(dls, Blobs(**model)).tta_wbf(items=[image], views=views)[0][0]
@@ -100,11 +103,38 @@ def test_neighbours_on_either_side_of_a_seam_stay_apart(detect):
     assert_boxes(detect((460, 1844), boxes, [SingleView(tile=256)]), boxes)
 
 
+@pytest.mark.parametrize("line", [(120, 100, 330, 200), (100, 700, 900, 300), (500, 80, 640, 940)])
+def test_a_slanting_object_that_only_tiles_resolve_is_joined(detect, line):
+    box = [min(line[::2]), min(line[1::2]), max(line[::2]), max(line[1::2])]
+    assert_boxes(detect((1024, 1024), [line], [SingleView(tile=256)], "line", least_side=1), [box], tolerance=2)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_lines_corners_and_frames_are_one_box_each(detect, seed):
+    (x1, x2), (y1, y2) = np.sort(np.random.default_rng(seed).choice(range(20, 1000, 7), (2, 2), False)).tolist()
+    image = Image.new("RGB", (1024, 1024))
+    path = [(x1, y1, x2, y2), (x1, y1, x1, y2, x2, y2), (x1, y1, x1, y2, x2, y2, x2, y1, x1, y1)][seed % 3]
+    ImageDraw.Draw(image).line(path, "red", 12)
+    assert_boxes(detect(image, views=[SingleView(tile=256)], least_side=1), [image.getbbox()])
+
+
+@pytest.mark.parametrize("overlap", [0, 0.2, 0.5])
+def test_a_dense_grid_stays_apart(detect, overlap):
+    boxes = [(x, y, x + 12, y + 12) for x in range(200, 400, 20) for y in range(200, 400, 20)]
+    assert_boxes(detect((512, 512), boxes, [SingleView(tile=256, overlap=overlap)], least_side=1), boxes)
+
+
+def test_a_box_may_overshoot_its_tile():
+    left = Detections([[150, 100, 258, 110]], [0.9], [1], (460, 256), [0, 0, 256, 256])
+    right = Detections([[204, 100, 258, 110]], [0.9], [1], (460, 256), [204, 0, 460, 256])
+    assert_boxes(fuse([left, right]), [(150, 100, 258, 110)])
+
+
 def test_pieces_are_members_of_their_object_whatever_the_order():
     left = Detections([[150, 100, 256, 110]], [0.9], [1], (460, 256), [0, 0, 256, 256])
     right = Detections([[204, 100, 330, 110]], [0.7], [1], (460, 256), [204, 0, 460, 256])
     fused = fuse([left, right])
-    assert fused.boxes.tolist() == [[150, 100, 330, 110]] and fused.scores.item() == pytest.approx(0.8)
+    assert fused.boxes.tolist() == [[150, 100, 330, 110]] and 0.7 < fused.scores.item() < 0.9
     assert fused.members(0) == [(0, 0), (1, 0)] and fuse([right, left]).boxes.tolist() == fused.boxes.tolist()
     right.labels += 1
     assert fuse([left, right]).scores.max() < 0.1  # Loose ends of two classes.

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet, ref
 
 import torch
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .folding import Folded, activation_of, folded_weights, norms_after
+from .layout import Layout, library_blocks
 
 Output = TypeVar("Output")
 Forward = Callable[[Tensor], Tensor]
@@ -29,7 +30,7 @@ _LEAST_PRODUCT = 2**25
 """The multiplications from which a linear layer is worth oneDNN's set-up."""
 _ABOUT_LAYOUT = re.compile("view size is not compatible|contiguous")
 _runs_plainly: WeakSet[nn.Module] = WeakSet()
-"""The models whose own code turned out to need its tensors just as they are, as `view` may."""
+"""The models whose own code turned out to need its tensors just as they are."""
 
 
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -76,11 +77,14 @@ def _working_type(values: Tensor) -> torch.dtype:
 
 
 class _FastConv:
-    """A convolution with its weights in the form that runs fastest, made on its first call."""
+    """A convolution with its weights in the form that runs fastest, which is made when they are first used."""
 
-    def __init__(self, conv: nn.Conv2d, norm: nn.Module | None) -> None:
-        self.conv, self.norm = conv, norm
+    def __init__(self, conv: nn.Conv2d, norm: nn.Module | None, layout: Layout) -> None:
+        self.conv, self.norm, self.layout = conv, norm, layout
         self.weights: tuple[Tensor, Tensor | None] | None = None
+        self.made_for: list[object] = []
+        self.originals: list[Tensor] = []
+        """Held so that their addresses are not used again."""
         self.outputs: list[ref[Folded]] = []
         self.has_failed = False
 
@@ -89,20 +93,24 @@ class _FastConv:
         outputs, self.outputs = self.outputs, []
         return not self.has_failed and all(output() is None for output in outputs)
 
-    def _prepare(self, device: str) -> tuple[Tensor, Tensor | None]:
-        with torch.autocast(device, enabled=False):
-            folded = None if self.norm is None else folded_weights(self.conv, self.norm)
-        self.norm, (weight, bias) = self.norm if folded else None, folded or (self.conv.weight, self.conv.bias)
-        dtype = _working_type(weight)
-        # The output takes the weight's layout. A GPU is sure to gain by channels last only in 16 bits.
-        layout = torch.channels_last if device == "cpu" or dtype != torch.float32 else torch.preserve_format
-        return weight.to(dtype, memory_format=layout), bias
+    def _current_weights(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Made anew if the model has changed or swapped its own in mid-run."""
+        of_norm = [] if self.norm is None else [*self.norm._parameters.values(), *self.norm._buffers.values()]
+        originals = [one for one in (self.conv.weight, self.conv.bias, *of_norm) if one is not None]
+        dtype, layout = _working_type(self.conv.weight), self.layout.current
+        made_for: list[object] = [dtype, layout, *((one.data_ptr(), _version(one)) for one in originals)]
+        if self.weights is None or made_for != self.made_for:
+            with torch.autocast(images.device.type, enabled=False):
+                folded = None if self.norm is None else folded_weights(self.conv, self.norm)
+            self.norm, (weight, bias) = self.norm if folded else None, folded or (self.conv.weight, self.conv.bias)
+            self.weights = weight.to(dtype, memory_format=layout), bias  # The output takes the weight's layout.
+            self.made_for, self.originals = made_for, [one.detach() for one in originals]
+        return self.weights
 
     def __call__(self, images: Tensor) -> Tensor:
-        self.weights = self.weights or self._prepare(images.device.type)
-        if images.ndim != 4 or self.weights[0].dtype != _working_type(images):
+        if images.ndim != 4:
             return nn.Conv2d.forward(self.conv, images)
-        output = self.conv._conv_forward(images, *self.weights)
+        output = self.conv._conv_forward(images, *self._current_weights(images))
         if self.norm is None:
             return output
         folded = Folded(self.norm, output, partial(self._unfolded, images, _version(images)))
@@ -116,40 +124,41 @@ class _FastConv:
         return nn.Conv2d.forward(self.conv, images)
 
 
-def _fast_forwards(model: nn.Module, is_on_cpu: bool) -> dict[nn.Module, Forward]:
-    modules = list(model.modules())
-    if any(map(_is_left_alone, modules)):
-        return {}
-    forwards: dict[nn.Module, Forward] = {}
+def _fast_layers(model: nn.Module, layout: Layout, is_on_cpu: bool) -> dict[nn.Module, Forward]:
+    layers: dict[nn.Module, Forward] = {}
     norms = norms_after(model)
-    for module in modules:
+    for module in model.modules():
         if isinstance(module, nn.Conv2d) and _is_plain(module, nn.Conv2d):
             norm = norms.get(module)
             if norm and not (norm.training or module._forward_hooks or norm._forward_pre_hooks or norm._forward_hooks):
-                forwards[module], forwards[norm] = _FastConv(module, norm), partial(_take_folded, norm)
+                layers[module], layers[norm] = _FastConv(module, norm, layout), partial(_take_folded, norm)
             else:
-                forwards[module] = _FastConv(module, None)
+                layers[module] = _FastConv(module, None, layout)
         elif isinstance(module, nn.Linear) and _is_plain(module, nn.Linear) and is_on_cpu:
-            forwards[module] = partial(_linear, module)
-    return forwards
+            layers[module] = partial(_linear, module)
+    return layers
 
 
 @contextmanager
-def _replaced(forwards: dict[nn.Module, Forward]) -> Iterator[None]:
-    """Within this, and for this thread alone, modules run their `forwards` on a plain tensor."""
+def _replaced(layers: dict[nn.Module, Forward], layout: Layout) -> Iterator[None]:
+    """Within this, and for this thread alone, `layers` run their fast form on a plain tensor, in that `layout`."""
     owner = threading.get_ident()
 
-    def forward(module: nn.Module, *args: object, **kwargs: object) -> object:
-        if threading.get_ident() == owner and len(args) == 1 and not kwargs and type(args[0]) in (Tensor, Folded):
-            return forwards[module](args[0])  # type: ignore[arg-type]
-        return type(module).forward(module, *args, **kwargs)
+    def forward(module: nn.Module, *args: Any, **kwargs: object) -> object:
+        own = partial(type(module).forward, module, *args, **kwargs)
+        if threading.get_ident() != owner:
+            return own()
+        if module not in layers:
+            return layout.run_block(own)
+        return layers[module](*args) if len(args) == 1 and not kwargs and type(args[0]) in (Tensor, Folded) else own()
 
+    modules = [*layers, *layout.blocks]
     try:
-        for module in forwards:
+        for module in modules:
             vars(module)["forward"] = partial(forward, module)
         yield
     finally:
-        for module in forwards:
+        for module in modules:
             vars(module).pop("forward", None)
 
 
@@ -158,7 +167,7 @@ class Speedup:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._forwards: dict[nn.Module, Forward] | None = None
+        self._prepared: tuple[dict[nn.Module, Forward], Layout] | None = None
 
     @cached_property
     def _n_weights(self) -> int:
@@ -168,6 +177,13 @@ class Speedup:
         n_pixels /= 1 if is_on_cpu else _GPU_SPEED
         return n_pixels >= _LEAST_PIXELS and n_pixels * _WEIGHTS_PER_PIXEL >= self._n_weights
 
+    def _prepare(self, images: Tensor) -> tuple[dict[nn.Module, Forward], Layout]:
+        if any(map(_is_left_alone, self.model.modules())):
+            return {}, Layout([])
+        # A GPU is sure to gain by channels last only in 16 bits.
+        layout = Layout(library_blocks(self.model) if images.is_cpu or _working_type(images) != torch.float32 else [])
+        return _fast_layers(self.model, layout, images.is_cpu), layout
+
     def call(
         self, forward: Callable[[Tensor], Output], images: Tensor, n_pixels: float, remake: Callable[[], Tensor]
     ) -> Output:
@@ -175,14 +191,13 @@ class Speedup:
 
         `remake` gives the images anew for a second try, since a model may change them.
         """
-        if self.model in _runs_plainly or (self._forwards is None and not self._pays(n_pixels, images.is_cpu)):
+        if self.model in _runs_plainly or (self._prepared is None and not self._pays(n_pixels, images.is_cpu)):
             return forward(images)
-        if self._forwards is None:
-            self._forwards = _fast_forwards(self.model, images.is_cpu)
+        layers, layout = self._prepared = self._prepared or self._prepare(images)
         try:
-            with _replaced(self._forwards):
+            with _replaced(layers, layout):
                 output = forward(images)
-            if all(one.went_well() for one in self._forwards.values() if isinstance(one, _FastConv)):
+            if all(one.went_well() for one in layers.values() if isinstance(one, _FastConv)):
                 return output
         except (RuntimeError, ValueError) as error:
             if not _ABOUT_LAYOUT.search(str(error)):

@@ -54,7 +54,7 @@ def fuse(
         skip_box_thr: Input boxes with a lower score are left out.
         class_agnostic: Whether boxes of different labels merge too, under the label of the best.
         max_boxes: Keep only this many of each image's best fused boxes.
-        score_scales: What each source's scores are first multiplied by, up to 1, if some are on another scale.
+        score_scales: What each source's scores are first multiplied by, if some are on another scale.
         settings: The method's own. `'wbf'`: `reach`, `sharpness`, `strictness`, `doubt` and `decay`, as in
             docs/fusion.md. `'wbf_paper'`: `conf_type` and `allows_overflow`. `'soft_nms'`: `sigma`, `linear` and
             `min_score`.

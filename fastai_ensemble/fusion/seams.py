@@ -11,7 +11,7 @@ from numba import int64
 from .._native.compiling import kernel, outlined, subkernel
 from .index import AROUND, Index, begin_group, build, found, near
 from .ranking import GROUP_IMAGE, JOINED
-from .table import RANK, SCORE, SOURCE, SOURCE_WEIGHT, X1, X2, Y1, Y2, iou
+from .table import RANK, SCORE, SOURCE, SOURCE_WEIGHT, TINY, X1, X2, Y1, Y2, iou
 from .visibility import BORDER, CORE, INTERIOR, Visibility
 
 _COLUMNS, _OUTWARDS = (X1, Y1, X2, Y2), (-1.0, -1.0, 1.0, 1.0)
@@ -19,11 +19,14 @@ _WHOLE, _NEAR, _TOUCHING, _JOINED = range(4)
 """A box lies in a core; only in an interior; in neither; or was joined from pieces."""
 _KIND, _QUEUE, _HEIR = range(3)
 """The lines of `notes`."""
-_JOIN_AGREEMENT, _JOIN_SCORE = 0.4, 0.3
-"""Pieces join if they agree by this much, and have this share of the best one's score."""
+_JOIN_AGREEMENT, _JOIN_SCORE = 0.01, 0.3
+"""Pieces join if they agree by this much, and have this share of the best one's score. Those of a slanting or hollow
+object agree little."""
 _PART_AGREEMENT, _PART_INSIDE, _PART_SCORE = 0.5, 0.8, 0.8
 """A piece is part of a box that it agrees with or lies inside, if that has this share of its score."""
-_SAME, _ALIKE, _SAME_EDGE = 0.6, 0.4, 0.1
+_SAME, _ALIKE = 0.6, 0.4
+_SLACK = 0.1
+"""How far a side may be off, as a share of its box."""
 _LOOSE_END = 0.1
 """What is left of the score of a piece with a cut side that nothing continues or closes."""
 
@@ -53,6 +56,11 @@ def _find_limits(windows: np.ndarray, first: int, last: int, rows: np.ndarray, r
             if is_within and outwards * edge > outwards * core:
                 limits[row, side] = border
     return kind
+
+
+@subkernel
+def _length(rows: np.ndarray, row: int, side: int) -> float:
+    return rows[row, X2 + side % 2] - rows[row, X1 + side % 2]
 
 
 @subkernel
@@ -94,6 +102,15 @@ def _share_inside(rows: np.ndarray, piece: int, row: int) -> float:
     return share
 
 
+@subkernel
+def _is_corner(rows: np.ndarray, piece: int, row: int) -> bool:
+    """Whether a box lies in another, and along two of its sides."""
+    n_shared = 0
+    for side in range(4):
+        n_shared += abs(rows[piece, _COLUMNS[side]] - rows[row, _COLUMNS[side]]) <= _SLACK * _length(rows, piece, side)
+    return n_shared >= 2 and _share_inside(rows, piece, row) > max(_PART_INSIDE, _share_inside(rows, row, piece))
+
+
 @outlined
 def _neighbours(index: Index, rows: np.ndarray, limits: np.ndarray, piece: int, n_indexed: int) -> int:
     """`near` for a piece, which reaches as far past each limit as another may stop short of it."""
@@ -108,16 +125,31 @@ def _neighbours(index: Index, rows: np.ndarray, limits: np.ndarray, piece: int, 
 def _close_sides(rows: np.ndarray, limits: np.ndarray, piece: int, witness: int) -> None:
     """Move the limits of `piece` out where another box of its object ends at the same place, and saw further."""
     for side in range(4):
-        length = rows[piece, X2 + side % 2] - rows[piece, X1 + side % 2]
-        ends_alike = abs(rows[witness, _COLUMNS[side]] - rows[piece, _COLUMNS[side]]) <= _SAME_EDGE * length
-        saw_further = _OUTWARDS[side] * limits[witness, side] > _OUTWARDS[side] * limits[piece, side]
-        if ends_alike and saw_further and _OUTWARDS[side] * (rows[witness, _COLUMNS[side]] - limits[piece, side]) <= 0:
+        outwards, edge = _OUTWARDS[side], rows[piece, _COLUMNS[side]]
+        further, room = outwards * (rows[witness, _COLUMNS[side]] - edge), outwards * (limits[piece, side] - edge)
+        ends_alike = abs(further) <= _SLACK * _length(rows, piece, side) and further <= max(room, 1)
+        if ends_alike and outwards * limits[witness, side] > outwards * limits[piece, side]:
             limits[piece, side] = limits[witness, side]
 
 
 @subkernel
-def _is_open(limits: np.ndarray, row: int) -> bool:
-    return min(-limits[row, 0], -limits[row, 1], limits[row, 2], limits[row, 3]) < np.inf
+def _has_loose_end(rows: np.ndarray, limits: np.ndarray, row: int) -> bool:
+    is_loose = False
+    for side in range(4):
+        is_loose |= _OUTWARDS[side] * (limits[row, side] - rows[row, _COLUMNS[side]]) <= _SLACK * _length(
+            rows, row, side
+        )
+    return is_loose
+
+
+@subkernel
+def _meet(rows: np.ndarray, a: int, b: int) -> bool:
+    """Whether two boxes overlap, or have a gap that is small beside them."""
+    meet = True
+    for axis in range(2):
+        gap = max(rows[a, X1 + axis], rows[b, X1 + axis]) - min(rows[a, X2 + axis], rows[b, X2 + axis])
+        meet &= gap <= _SLACK * (_length(rows, a, axis) + _length(rows, b, axis))
+    return meet
 
 
 @subkernel
@@ -142,7 +174,11 @@ def _gather(
                 or rows[row, SCORE] < _JOIN_SCORE * rows[seed, SCORE]
             ):
                 continue
-            if _continues(rows, limits, row, piece) and _continues(rows, limits, piece, row):
+            if (
+                _continues(rows, limits, row, piece)
+                and _continues(rows, limits, piece, row)
+                and _meet(rows, piece, row)
+            ):
                 agreement = _agreement(rows, limits, piece, row)
                 merit = agreement * rows[row, SCORE]
                 if agreement > _JOIN_AGREEMENT and (merit > best_merit or (merit == best_merit and row < best)):
@@ -156,18 +192,19 @@ def _gather(
 
 @subkernel
 def _join(rows: np.ndarray, limits: np.ndarray, notes: np.ndarray, n: int) -> None:
-    """Give the first of the `n` queued pieces the box around all, and their mean score."""
-    seed, total = notes[_QUEUE, 0], 0.0
+    """Give the first of the `n` queued pieces the box around all, and their mean score by area."""
+    seed, total, total_area = notes[_QUEUE, 0], 0.0, 0.0
     for slot in range(n):
         piece = notes[_QUEUE, slot]
-        total += rows[piece, SCORE]
+        area = _length(rows, piece, 0) * _length(rows, piece, 1) + TINY
+        total, total_area = total + area * rows[piece, SCORE], total_area + area
         for side in range(4):
             if _OUTWARDS[side] * (rows[piece, _COLUMNS[side]] - rows[seed, _COLUMNS[side]]) > 0:
                 rows[seed, _COLUMNS[side]], limits[seed, side] = rows[piece, _COLUMNS[side]], limits[piece, side]
     for slot in range(1, n):
         _close_sides(rows, limits, seed, notes[_QUEUE, slot])
     notes[_KIND, seed] = _JOINED
-    _set_score(rows, seed, total / n)
+    _set_score(rows, seed, total / total_area)
 
 
 @subkernel
@@ -175,7 +212,9 @@ def _hear_witnesses(index: Index, rows: np.ndarray, limits: np.ndarray, piece: i
     for hit in range(_neighbours(index, rows, limits, piece, n_indexed)):
         row = found(index, hit)
         is_heard = rows[row, SOURCE] != rows[piece, SOURCE] and rows[row, SCORE] >= _JOIN_SCORE * rows[piece, SCORE]
-        if is_heard and _agreement(rows, limits, piece, row) > _PART_AGREEMENT:
+        if is_heard and (
+            _agreement(rows, limits, piece, row) > _PART_AGREEMENT or _share_inside(rows, row, piece) > _PART_INSIDE
+        ):
             _close_sides(rows, limits, piece, row)
 
 
@@ -196,6 +235,8 @@ def _find_heir(
                 _agreement(rows, limits, piece, row) > _PART_AGREEMENT or _share_inside(rows, piece, row) > _PART_INSIDE
             )
             gives_way = is_part and (is_seen_whole or not _continues(rows, limits, piece, row))
+        elif notes[_KIND, piece] > _NEAR and notes[_KIND, row] == _JOINED and _is_corner(rows, piece, row):
+            gives_way = True  # A tip or an arm, which other tiles saw end at a seam.
         else:  # It is all there, and gives way only to a view that had no seam and no less detail.
             is_finer = rows[piece, SOURCE_WEIGHT] > rows[row, SOURCE_WEIGHT] and score >= _PART_SCORE * rows[row, SCORE]
             gives_way = (
@@ -253,7 +294,7 @@ def mend_seams(
             is_of_one_tile = starts[source, image + 1] - starts[source, image] == 1  # A fusion of tiles has paid.
             if notes[_HEIR, row] != row:
                 links[JOINED, row], votes[row, JOINED] = -1, 0
-            elif is_of_one_tile and notes[_KIND, row] > _NEAR and _is_open(limits, row):
+            elif is_of_one_tile and notes[_KIND, row] > _NEAR and _has_loose_end(rows, limits, row):
                 _set_score(rows, row, _LOOSE_END * rows[row, SCORE])
 
 

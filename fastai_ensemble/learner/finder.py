@@ -1,6 +1,6 @@
 """`learn.tta_find`, which is to test-time augmentation what `lr_find` is to training."""
 
-from numbers import Real
+from numbers import Integral, Real
 
 import numpy as np
 from fastai.learner import Learner
@@ -8,12 +8,19 @@ from fastcore.basics import patch
 
 from ..adapters import Decode
 from ..data.internals import Loader
+from ..detections import DetectionSet
 from ..tuning.plan import TTAPlan, candidate_views, find_plan
 from ..tuning.scoring import Scorer, check_metric
-from ..tuning.trials import MIN_IMAGES
+from ..tuning.trials import MIN_IMAGES, check_images
 from ..views import MAX_VIEWS, SingleView, ViewsLike, as_views
 from .inference import Inference
 from .runs import Errors
+
+
+def _labelled(targs: DetectionSet | None) -> DetectionSet:
+    if targs is None:
+        raise ValueError("the images have no labels to score views on; pass `ds_idx=` or `dl=` for some that have")
+    return targs
 
 
 @patch
@@ -51,23 +58,25 @@ def tta_find(
         raise TypeError(f"`max_passes` is {max_passes!r}; pass a number")
     if not 1 <= max_passes <= MAX_VIEWS:
         raise ValueError(f"`max_passes` is {max_passes}; pass a number from 1 to {MAX_VIEWS:,}")
+    if max_images is not None and (not isinstance(max_images, Integral) or max_images < MIN_IMAGES):
+        raise ValueError(f"`max_images` is {max_images!r}; pass a whole number from {MIN_IMAGES} up, or None for all")
     check_metric(metric, score_thr)
     plain = Inference(self, ds_idx, dl, decode=decode)
     indices = np.sort(np.random.default_rng(seed).permutation(len(plain.run.source))[:max_images]).tolist()
-    if len(indices) < MIN_IMAGES:
-        raise ValueError(f"{len(indices)} images are too few to tell a gain from chance; pass {MIN_IMAGES} or more")
+    check_images(len(indices))
 
     # A few images first, which show whether there are labels and how far the model shrinks them.
     _, ((first,), targs) = plain.run_all("skip", indices[:3])
-    if len(first) and targs is None:
-        raise ValueError("the images have no labels to score views on; pass `ds_idx=` or `dl=` for some that have")
+    if len(first):
+        _labelled(targs)
     if views is None:
         zoom, size = max(((one.zoom or 1, one.size or (1, 1)) for one in first), default=(1, (1, 1)))
         views = candidate_views(max_passes, size, zoom)
     inference = Inference(self, ds_idx, dl, None, list(dict.fromkeys([SingleView(), *as_views(views)])), decode)
     outcome, (sources, targs) = inference.run_all(errors, indices)
     outcome.deliver((sources, targs))
-    plan = find_plan(sources, Scorer(targs, metric, score_thr), outcome.seconds, max_passes, seed)  # type: ignore[arg-type]
+    check_images(len(sources[0]))
+    plan = find_plan(sources, Scorer(_labelled(targs), metric, score_thr), outcome.seconds, max_passes, seed)
     if show_plot:
         plan.plot()
     return plan

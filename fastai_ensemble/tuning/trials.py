@@ -32,7 +32,9 @@ class Trials:
 
     def __init__(self, predict: Callable[[Params], DetectionSet], scorer: Scorer, n_folds: int, seed: int) -> None:
         n_images, rng = len(scorer.truth.targs), np.random.default_rng(seed)
-        check_folds(n_images, n_folds)
+        check_images(n_images)
+        if not isinstance(n_folds, int) or not 3 <= n_folds <= MIN_IMAGES:
+            raise ValueError(f"`n_folds` is {n_folds!r}; pass a whole number from 3 to {MIN_IMAGES}")
         self.predict, self.scorer, self.n_folds = predict, scorer, n_folds
         fold_of_image = rng.permutation(n_images) % n_folds
         self.subsets = [np.flatnonzero(fold_of_image != fold) for fold in range(n_folds + 1)]
@@ -80,10 +82,6 @@ class Judge(NamedTuple):
         return max([current, *rivals], key=sure_gain)
 
 
-def check_folds(n_images: int, n_folds: int) -> None:
+def check_images(n_images: int) -> None:
     if n_images < MIN_IMAGES:
-        raise ValueError(
-            f"`targs` has {n_images} images, too few to tell a gain from chance; pass {MIN_IMAGES} or more"
-        )
-    if not isinstance(n_folds, int) or not 3 <= n_folds <= MIN_IMAGES:
-        raise ValueError(f"`n_folds` is {n_folds!r}; pass a whole number from 3 to {MIN_IMAGES}")
+        raise ValueError(f"there are {n_images} images, too few to tell a gain from chance; pass {MIN_IMAGES} or more")

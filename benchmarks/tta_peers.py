@@ -1,0 +1,121 @@
+"""mAP and seconds of `tta_wbf` beside plain float32 passes fused by supervision, and the chart of them."""
+
+import argparse
+import json
+from functools import partial
+
+import by_hand
+import matplotlib.pyplot as plt
+import numpy as np
+import peers
+import torch
+from common import best_times, print_header, print_row, seconds
+from detectors import CACHE, DETECTORS
+
+from fastai_ensemble import DetectionSet, SingleView, Views, fuse, mean_ap
+from fastai_ensemble._native.memory import memory_kept
+from fastai_ensemble.adapters.speedup import Speedup
+from fastai_ensemble.plotting.axes import PALETTE
+from fastai_ensemble.views import as_views
+
+OURS = {f"views={n}": as_views(n) for n in (1, 2, 3, 4)} | {"default": list(Views())}
+CHEAPEST_THREE = {"the cheapest three": [SingleView(), SingleView("h"), SingleView("h", 0.8)]}
+PEER_SCALES = {"2 views": (1,), "6 views": (0.8, 1, 1.2)}
+PEER_FUSION = {"supervision": peers.supervision_wbf, "ensemble-boxes": peers.ensemble_boxes_wbf}
+BF16 = "views=3, bf16"
+
+
+def best_class_only(source):
+    """What the model's own post-processing gives: a runner-up has the box of a better class."""
+    return DetectionSet(one[np.sort(np.unique(one.boxes, return_index=True, axis=0)[1])] for one in source)
+
+
+def scores_of(learn, ours):
+    """Each row's mAP. All float32 rows are fused from the same six passes."""
+    sources, targs = learn.tta_preds()
+    of_view = {source.view: source for source in sources}
+    preds = {name: fuse([of_view[view] for view in views]) for name, views in ours.items()}
+    preds["views=1"] = best_class_only(of_view[SingleView()])
+    for views, scales in PEER_SCALES.items():
+        own = [best_class_only(of_view[view]) for view in Views(scales=scales)]
+        preds |= {f"{peer}, {views}": merge(own) for peer, merge in PEER_FUSION.items()}
+    preds[BF16] = learn.to_bf16().tta_wbf(views=3)[0]
+    learn.to_fp32()
+    return {name: 100 * mean_ap(own, targs).map for name, own in preds.items()}
+
+
+def times_of(learn, ours, n_images, batch_sizes):
+    """Each row's seconds an image, from file to fused boxes. The peer runs at its fastest batch size."""
+    items = learn.dls.valid_ds.items
+    files = items[:: len(items) // n_images][:n_images]
+    by_size = best_times(
+        *(partial(by_hand.tta, learn.model, files[: max(batch_sizes) // 2], (1,), size) for size in batch_sizes),
+        rounds=1,
+    )
+    batch_size = batch_sizes[np.argmin(by_size)]
+
+    def in_bf16():
+        learn.to_bf16().tta_wbf(items=files, views=3)
+        learn.to_fp32()
+
+    learn.tta_wbf(items=files[:1], views=3)
+    calls = {name: partial(learn.tta_wbf, items=files, views=views) for name, views in ours.items()} | {BF16: in_bf16}
+    for views, scales in PEER_SCALES.items():
+        calls[f"supervision, {views}"] = partial(by_hand.tta, learn.model, files, scales, batch_size)
+    rounds = [{name: seconds(call) / n_images for name, call in calls.items()} for _ in range(2)]
+    times = {name: min(own[name] for own in rounds) for name in calls}
+    # Fusing is under 1% of either peer's time.
+    return times | {f"ensemble-boxes, {views}": times[f"supervision, {views}"] for views in PEER_SCALES}
+
+
+@torch.no_grad()
+def one_pass(model, size):
+    """The seconds of a pass with each step added."""
+    images, speedup = torch.rand(1, 3, *size), Speedup(model)
+
+    plain, fast = partial(model, images), partial(speedup.call, model, images, 1e12, images.clone)
+    times = best_times(plain, fast, rounds=3)
+    with memory_kept():
+        return *times, *best_times(fast, rounds=3)
+
+
+def report(name, rows):
+    print_header(name, "mAP", "gain", "seconds an image", "speed / supervision's six views")
+    for row, (score, taken) in rows.items():
+        gain, speed = score - rows["views=1"][0], rows["supervision, 6 views"][1] / taken
+        print_row(row, f"{score:.2f}", f"{gain:+.2f}", f"{taken:.3f}", f"{speed:.2f}×")
+
+
+def chart(results, file):
+    figure, axes = plt.subplots(1, len(results), figsize=(4 * len(results), 3.6), layout="constrained", squeeze=False)
+    for ax, (name, rows) in zip(axes[0], results.items()):
+        lines = {"tta_wbf: 1, 2, 3, 4 and 6 views": list(OURS), "tta_wbf: 3 views in bf16": [BF16]}
+        lines |= {f"{peer}: 2 and 6 views": [f"{peer}, {views}" for views in PEER_SCALES] for peer in PEER_FUSION}
+        for (label, names), color, style in zip(lines.items(), [PALETTE[0], *PALETTE], ["o-", "*", "s--", "^:"]):
+            scores, times = np.array([rows[one] for one in names]).T
+            ax.plot(times, scores, style, color=color, label=label, markersize=12 if style == "*" else 5)
+        ax.set(title=name, xlabel="seconds an image, on two CPU cores", ylabel="mAP", xlim=(0, None))
+        ax.grid(alpha=0.3)
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(file, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("detectors", nargs="*", default=list(DETECTORS), help=f"some of {list(DETECTORS)}")
+    parser.add_argument("--chart", default=CACHE / "tta.png")
+    args, results = parser.parse_args(), {}
+    for name in args.detectors:
+        learn, is_large = DETECTORS[name](), name == "DETR"
+        ours = OURS if is_large else OURS | CHEAPEST_THREE
+        times = times_of(learn, ours, *((8, (1, 2)) if is_large else (24, (1, 2, 4, 8))))
+        steps = one_pass(learn.model, (800, 1066) if is_large else (480, 640))
+        results[name] = {row: (score, times[row]) for row, score in scores_of(learn, ours).items()}
+        report(name, results[name])
+        print("\nOne pass: {:.3f} s plain, {:.3f} with the layers replaced, {:.3f} with memory kept too".format(*steps))
+        (CACHE / "tta.json").write_text(json.dumps(results))
+    chart(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()
