@@ -130,6 +130,12 @@ def test_a_box_may_overshoot_its_tile():
     assert_boxes(fuse([left, right]), [(150, 100, 258, 110)])
 
 
+def test_a_sure_fragment_does_not_drag_down_an_unsure_whole():
+    whole = Detections([[100, 100, 290, 200]], [0.5], [1], (1000, 1000))
+    tile = Detections([[100, 100, 256, 200]], [0.99], [1], (1000, 1000), [0, 0, 256, 256])
+    assert fuse([whole, tile]) == whole
+
+
 def test_pieces_are_members_of_their_object_whatever_the_order():
     left = Detections([[150, 100, 256, 110]], [0.9], [1], (460, 256), [0, 0, 256, 256])
     right = Detections([[204, 100, 330, 110]], [0.7], [1], (460, 256), [204, 0, 460, 256])

@@ -4,9 +4,9 @@ import numpy as np
 from numba import int64
 
 from .._native.compiling import kernel, subkernel
+from .cuts import holds
 from .index import AFTER, Index, begin_group, build, found, near, remove
 from .ranking import GROUP_IMAGE, JOINED, LENT
-from .seams import holds
 from .table import LABEL, OVERLAP_PENALTY, RANK, SCORE, SOURCE, TINY, X1, X2, Y1, Y2, Z2, iou
 from .visibility import INTERIOR, Visibility
 
