@@ -124,7 +124,7 @@ class _FastConv:
         return nn.Conv2d.forward(self.conv, images)
 
 
-def _fast_layers(model: nn.Module, layout: Layout, is_on_cpu: bool) -> dict[nn.Module, Forward]:
+def _fast_layers(model: nn.Module, layout: Layout, uses_mkl: bool) -> dict[nn.Module, Forward]:
     layers: dict[nn.Module, Forward] = {}
     norms = norms_after(model)
     for module in model.modules():
@@ -134,7 +134,7 @@ def _fast_layers(model: nn.Module, layout: Layout, is_on_cpu: bool) -> dict[nn.M
                 layers[module], layers[norm] = _FastConv(module, norm, layout), partial(_take_folded, norm)
             else:
                 layers[module] = _FastConv(module, None, layout)
-        elif isinstance(module, nn.Linear) and _is_plain(module, nn.Linear) and is_on_cpu:
+        elif isinstance(module, nn.Linear) and _is_plain(module, nn.Linear) and uses_mkl:
             layers[module] = partial(_linear, module)
     return layers
 
@@ -180,9 +180,10 @@ class Speedup:
     def _prepare(self, images: Tensor) -> tuple[dict[nn.Module, Forward], Layout]:
         if any(map(_is_left_alone, self.model.modules())):
             return {}, Layout([])
+        is_float32 = _working_type(images) == torch.float32
         # A GPU is sure to gain by channels last only in 16 bits.
-        layout = Layout(library_blocks(self.model) if images.is_cpu or _working_type(images) != torch.float32 else [])
-        return _fast_layers(self.model, layout, images.is_cpu), layout
+        layout = Layout(library_blocks(self.model) if images.is_cpu or not is_float32 else [])
+        return _fast_layers(self.model, layout, images.is_cpu and is_float32), layout
 
     def call(
         self, forward: Callable[[Tensor], Output], images: Tensor, n_pixels: float, remake: Callable[[], Tensor]

@@ -121,11 +121,9 @@ class TransformersDetector(Detector):
         return Preprocessing(stats, sizing if self.family in _ANY_SIZE | _REAL_TIME | _LAYOUT | _WINDOWED else None)
 
     def float_layers(self) -> list[nn.Module]:
-        backbone = self.backbone()  # Position embeddings and anchors take the type of its features.
-        inner = set() if backbone is None else set(backbone.modules())
-        # A layer that widens is the inside of a feed-forward block, and no box starts there.
-        layers = [one for one in super().float_layers() if not _widens(one)]
-        return [one for one in layers if one not in inner] + ([] if backbone is None else [backbone])
+        # No box starts in the backbone, or inside a feed-forward block, where a layer widens.
+        inner = set(backbone.modules()) if (backbone := self.backbone()) is not None else set()
+        return [one for one in super().float_layers() if one not in inner and not _widens(one)]
 
     def _names(self) -> list[str]:
         named = {int(index): name for index, name in self.core.config.id2label.items()}
