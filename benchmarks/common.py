@@ -1,8 +1,10 @@
 """What the benchmarks share: the data folder, pretrained ResNets, timing and tables."""
 
+import multiprocessing
 import os
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torchvision
@@ -36,6 +38,11 @@ def best_times(*calls, rounds=5):
     for call in calls:
         call()
     return [min(times) for times in zip(*([seconds(call) for call in calls] for _ in range(rounds)))]
+
+
+def own_process():
+    """Where a peer's model is timed. In ours, it would gain by the heap that our runs leave behind."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def print_header(*names):

@@ -9,7 +9,7 @@ from functools import partial
 import by_hand
 import numpy as np
 import supervision
-from common import print_header, print_row, seconds
+from common import own_process, print_header, print_row, seconds
 from detectors import detr, nuclei
 from mosaics import mosaics
 from PIL import Image
@@ -88,15 +88,21 @@ def settings_of(peer):
     ]
 
 
-def compare(name, learn, targs, tile, n_timed):
-    def score(preds):
-        return 100 * mean_ap(DetectionSet(preds, targs.items, targs.vocab), targs).map
+def _peer_seconds(make_learner, peer, files, tile, settings):
+    model = make_learner().model
 
     def plain_pass(pixels):
-        return by_hand.detect(learn.model, [Image.fromarray(pixels)])[0]
+        return by_hand.detect(model, [Image.fromarray(pixels)])[0]
 
-    def row(label, preds, call):
-        print_row(label, f"{score(preds):.2f}", f"{seconds(lambda: call(targs.items[:n_timed])) / n_timed:.2f}")
+    plain_pass(np.zeros((tile, tile, 3), np.uint8))
+    return seconds(lambda: [peer(plain_pass, file, tile, *settings) for file in files]) / len(files)
+
+
+def compare(name, make_learner, targs, tile, n_timed):
+    learn, timed = make_learner(), targs.items[:n_timed]
+
+    def score(preds):
+        return 100 * mean_ap(DetectionSet(preds, targs.items, targs.vocab), targs).map
 
     print_header(f"{name}, tiles of {tile}", "mAP", "seconds an image")
     for label, views in {
@@ -104,21 +110,24 @@ def compare(name, learn, targs, tile, n_timed):
         "`tta_wbf`": Views("", 1, tile=tile, overlap=OVERLAP),
         "`tta_wbf`, with a flip": Views("h", 1, tile=tile, overlap=OVERLAP),
     }.items():
-        run = partial(learn.tta_wbf, views=views)
-        row(label, run(items=targs.items)[0], lambda files, run=run: run(items=files))
+        preds, _ = learn.tta_wbf(items=targs.items, views=views)
+        taken = seconds(partial(learn.tta_wbf, items=timed, views=views)) / n_timed
+        print_row(label, f"{score(preds):.2f}", f"{taken:.2f}")
     remembering = Remembering(learn)
     for label, peer in {"SAHI": sahi, "`InferenceSlicer`": slicer}.items():
-        tried = {own: [peer(remembering, file, tile, *own) for file in targs.items] for own in settings_of(peer)}
-        best = max(tried, key=lambda own: score(tried[own]))
-        run = partial(lambda peer, best, files: [peer(plain_pass, file, tile, *best) for file in files], peer, best)
-        row(f"{label} {best}", tried[best], run)
+        scores = {
+            own: score([peer(remembering, file, tile, *own) for file in targs.items]) for own in settings_of(peer)
+        }
+        best = max(scores, key=scores.get)
+        with own_process() as worker:
+            taken = worker.submit(_peer_seconds, make_learner, peer, timed, tile, best).result()
+        print_row(f"{label} {best}", f"{scores[best]:.2f}", f"{taken:.2f}")
 
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
-    learn = nuclei()
-    compare("crowded nuclei", learn, learn.get_preds()[1], 256, n_timed=12)
-    compare("mosaics", detr(), mosaics(), 640, n_timed=2)
+    compare("crowded nuclei", nuclei, nuclei().get_preds()[1], 256, n_timed=12)
+    compare("mosaics", detr, mosaics(), 640, n_timed=2)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,16 @@
 """mAP and seconds of `tta_wbf` beside plain float32 passes fused by supervision, and the chart of them."""
 
 import argparse
-import json
-from functools import partial
+from functools import cache, partial
 
 import by_hand
 import matplotlib.pyplot as plt
 import numpy as np
 import peers
-import torch
-from common import best_times, print_header, print_row, seconds
+from common import own_process, print_header, print_row, seconds
 from detectors import CACHE, DETECTORS
 
 from fastai_ensemble import DetectionSet, SingleView, Views, fuse, mean_ap
-from fastai_ensemble._native.memory import memory_kept
-from fastai_ensemble.adapters.speedup import Speedup
 from fastai_ensemble.plotting.axes import PALETTE
 from fastai_ensemble.views import as_views
 
@@ -44,39 +40,39 @@ def scores_of(learn, ours):
     return {name: 100 * mean_ap(own, targs).map for name, own in preds.items()}
 
 
-def times_of(learn, ours, n_images, batch_sizes):
+@cache
+def _peers_model(name):
+    return DETECTORS[name]().model
+
+
+def _peer_seconds(name, files, scales, batch_size):
+    return seconds(partial(by_hand.tta, _peers_model(name), files, scales, batch_size))
+
+
+def times_of(name, learn, ours, n_images, batch_sizes):
     """Each row's seconds an image, from file to fused boxes. The peer runs at its fastest batch size."""
     items = learn.dls.valid_ds.items
     files = items[:: len(items) // n_images][:n_images]
-    by_size = best_times(
-        *(partial(by_hand.tta, learn.model, files[: max(batch_sizes) // 2], (1,), size) for size in batch_sizes),
-        rounds=1,
-    )
-    batch_size = batch_sizes[np.argmin(by_size)]
 
-    def in_bf16():
-        learn.to_bf16().tta_wbf(items=files, views=3)
+    def own(views, is_bf16=False):
+        taken = seconds(partial((learn.to_bf16() if is_bf16 else learn).tta_wbf, items=files, views=views))
         learn.to_fp32()
+        return taken
 
-    learn.tta_wbf(items=files[:1], views=3)
-    calls = {name: partial(learn.tta_wbf, items=files, views=views) for name, views in ours.items()} | {BF16: in_bf16}
-    for views, scales in PEER_SCALES.items():
-        calls[f"supervision, {views}"] = partial(by_hand.tta, learn.model, files, scales, batch_size)
-    rounds = [{name: seconds(call) / n_images for name, call in calls.items()} for _ in range(2)]
-    times = {name: min(own[name] for own in rounds) for name in calls}
+    with own_process() as worker:
+
+        def peer(*arguments):
+            return worker.submit(_peer_seconds, name, *arguments).result()
+
+        learn.tta_wbf(items=files[:1], views=3)
+        peer(files[:1], (1,), 1)
+        batch_size = min(batch_sizes, key=lambda size: peer(files[: max(batch_sizes)], (1,), size))
+        calls = {row: partial(own, views) for row, views in ours.items()} | {BF16: partial(own, 3, True)}
+        calls |= {f"supervision, {row}": partial(peer, files, one, batch_size) for row, one in PEER_SCALES.items()}
+        rounds = [{row: call() / n_images for row, call in calls.items()} for _ in range(2)]
+    times = {row: min(one[row] for one in rounds) for row in calls}
     # Fusing is under 1% of either peer's time.
     return times | {f"ensemble-boxes, {views}": times[f"supervision, {views}"] for views in PEER_SCALES}
-
-
-@torch.no_grad()
-def one_pass(model, size):
-    """The seconds of a pass with each step added."""
-    images, speedup = torch.rand(1, 3, *size), Speedup(model)
-
-    plain, fast = partial(model, images), partial(speedup.call, model, images, 1e12, images.clone)
-    times = best_times(plain, fast, rounds=3)
-    with memory_kept():
-        return *times, *best_times(fast, rounds=3)
 
 
 def report(name, rows):
@@ -108,12 +104,9 @@ def main():
     for name in args.detectors:
         learn, is_large = DETECTORS[name](), name == "DETR"
         ours = OURS if is_large else OURS | CHEAPEST_THREE
-        times = times_of(learn, ours, *((8, (1, 2)) if is_large else (24, (1, 2, 4, 8))))
-        steps = one_pass(learn.model, (800, 1066) if is_large else (480, 640))
+        times = times_of(name, learn, ours, *((8, (1, 2)) if is_large else (24, (1, 2, 4, 8))))
         results[name] = {row: (score, times[row]) for row, score in scores_of(learn, ours).items()}
         report(name, results[name])
-        print("\nOne pass: {:.3f} s plain, {:.3f} with the layers replaced, {:.3f} with memory kept too".format(*steps))
-        (CACHE / "tta.json").write_text(json.dumps(results))
     chart(results, args.chart)
 
 
