@@ -15,7 +15,6 @@ from fastai_ensemble.plotting.axes import PALETTE
 from fastai_ensemble.views import as_views
 
 OURS = {f"views={n}": as_views(n) for n in (1, 2, 3, 4)} | {"default": list(Views())}
-CHEAPEST_THREE = {"the cheapest three": [SingleView(), SingleView("h"), SingleView("h", 0.8)]}
 PEER_SCALES = {"2 views": (1,), "6 views": (0.8, 1, 1.2)}
 PEER_FUSION = {"supervision": peers.supervision_wbf, "ensemble-boxes": peers.ensemble_boxes_wbf}
 BF16 = "views=3, bf16"
@@ -26,11 +25,11 @@ def best_class_only(source):
     return DetectionSet(one[np.sort(np.unique(one.boxes, return_index=True, axis=0)[1])] for one in source)
 
 
-def scores_of(learn, ours):
+def scores_of(learn):
     """Each row's mAP. All float32 rows are fused from the same six passes."""
     sources, targs = learn.tta_preds()
     of_view = {source.view: source for source in sources}
-    preds = {name: fuse([of_view[view] for view in views]) for name, views in ours.items()}
+    preds = {name: fuse([of_view[view] for view in views]) for name, views in OURS.items()}
     preds["views=1"] = best_class_only(of_view[SingleView()])
     for views, scales in PEER_SCALES.items():
         own = [best_class_only(of_view[view]) for view in Views(scales=scales)]
@@ -49,7 +48,7 @@ def _peer_seconds(name, files, scales, batch_size):
     return seconds(partial(by_hand.tta, _peers_model(name), files, scales, batch_size))
 
 
-def times_of(name, learn, ours, n_images, batch_sizes):
+def times_of(name, learn, n_images, batch_sizes):
     """Each row's seconds an image, from file to fused boxes. The peer runs at its fastest batch size."""
     items = learn.dls.valid_ds.items
     files = items[:: len(items) // n_images][:n_images]
@@ -67,7 +66,7 @@ def times_of(name, learn, ours, n_images, batch_sizes):
         learn.tta_wbf(items=files[:1], views=3)
         peer(files[:1], (1,), 1)
         batch_size = min(batch_sizes, key=lambda size: peer(files[: max(batch_sizes)], (1,), size))
-        calls = {row: partial(own, views) for row, views in ours.items()} | {BF16: partial(own, 3, True)}
+        calls = {row: partial(own, views) for row, views in OURS.items()} | {BF16: partial(own, 3, True)}
         calls |= {f"supervision, {row}": partial(peer, files, one, batch_size) for row, one in PEER_SCALES.items()}
         rounds = [{row: call() / n_images for row, call in calls.items()} for _ in range(2)]
     times = {row: min(one[row] for one in rounds) for row in calls}
@@ -103,9 +102,8 @@ def main():
     args, results = parser.parse_args(), {}
     for name in args.detectors:
         learn, is_large = DETECTORS[name](), name == "DETR"
-        ours = OURS if is_large else OURS | CHEAPEST_THREE
-        times = times_of(name, learn, ours, *((8, (1, 2)) if is_large else (24, (1, 2, 4, 8))))
-        results[name] = {row: (score, times[row]) for row, score in scores_of(learn, ours).items()}
+        times = times_of(name, learn, *((8, (1, 2)) if is_large else (24, (1, 2, 4, 8))))
+        results[name] = {row: (score, times[row]) for row, score in scores_of(learn).items()}
         report(name, results[name])
     chart(results, args.chart)
 
