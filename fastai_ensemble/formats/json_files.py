@@ -22,7 +22,7 @@ def naming(place: str | Callable[[], str]) -> Iterator[None]:
     """Turn a fault of the data into a `ValueError` that starts with `place`, which may be worked out only then."""
     try:
         yield
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
         fault = f" lacks {error}" if isinstance(error, KeyError) else f": {error}"
         raise ValueError(f"{place() if callable(place) else place}{fault}") from None
 
