@@ -25,11 +25,11 @@ def _pyramid(layers, width):
     return BackboneWithFPN(resnet, names, [_WIDTHS[layer] for layer in layers], width)
 
 
-def small_fcos(n_classes):
+def small_fcos(n_classes, min_size=480):
     """FCOS on a ResNet-18 with a narrow pyramid, which two cores can train."""
     anchors = AnchorGenerator(((8,), (16,), (32,), (64,)), ((1.0,),) * 4)
     backbone = _pyramid(["layer2", "layer3", "layer4"], 96)
-    return FCOS(backbone, n_classes, min_size=480, max_size=640, anchor_generator=anchors)
+    return FCOS(backbone, n_classes, min_size=min_size, max_size=640, anchor_generator=anchors)
 
 
 def _cell_anchors():

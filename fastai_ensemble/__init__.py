@@ -3,7 +3,7 @@
 from .data import DetectionDataLoaders, ResizeShorter
 from .detections import Detections, DetectionSet, mean_ap
 from .fusion import fuse
-from .learner import MeanAP, WBFCallback, detection_learner, ensemble_preds, ensemble_wbf, oof_preds
+from .learner import DetectionReport, MeanAP, WBFCallback, detection_learner, ensemble_preds, ensemble_wbf, oof_preds
 from .plotting import plot_pr_curves, show_before_after, show_fusion, show_members
 from .segmentation import (
     ClassMaskBlock,
@@ -27,6 +27,7 @@ from .views import SingleView, Views
 __all__ = [
     "ClassMaskBlock",
     "DetectionDataLoaders",
+    "DetectionReport",
     "DetectionSet",
     "Detections",
     "MacroF1",

@@ -1,9 +1,15 @@
+import os
+import tempfile
+
 import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 from fastai.torch_core import set_seed
 
 matplotlib.use("Agg")
+# Ultralytics must reach no network, install nothing, and leave the user's settings alone.
+_yolo_settings = tempfile.TemporaryDirectory()
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0", YOLO_CONFIG_DIR=_yolo_settings.name)
 
 
 @pytest.fixture(autouse=True)

@@ -4,13 +4,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from crowds import random_sets
-from fastai.vision.all import Resize
-from scenes import SCENES, block_dls, paint, plain_learner
+from fastai.vision.all import Resize, aug_transforms
+from scenes import SCENES, Reader, block_dls, coco_loaders, paint, plain_learner
 
 from fastai_ensemble import (
     Detections,
     DetectionSet,
     Views,
+    detection_learner,
     fuse,
     mean_ap,
     plot_pr_curves,
@@ -79,3 +80,49 @@ def test_precision_recall_curves_enclose_the_ap():
     ax = plot_pr_curves(sources[0], targs)
     ax.figure.canvas.draw()
     assert sorted(text.rsplit(" ", 1)[0] for text in legend_of(ax)) == sorted(targs.vocab[1:])
+
+
+def test_a_prediction_is_drawn_on_its_photo(tmp_path):
+    learn, photo = detection_learner(coco_loaders(tmp_path), Reader()), paint(*SCENES[1])
+    sources, _ = learn.tta_preds(views=2)
+    fused = fuse([source[1] for source in sources])
+    for found in (learn.predict(tmp_path / "scene1.png"), learn.predict(photo)[:1], fused, sources[0].filter(0.1)[1]):
+        assert np.array_equal(found.show().images[0].get_array(), photo)
+    (tmp_path / "scene1.png").unlink()
+    assert not fused.show().images
+
+
+@pytest.mark.parametrize("labels", [[1, 8, 15], [1, 17, 33, 80], range(1, 60)])
+def test_no_two_classes_share_a_colour(labels):
+    ax = Detections([[0, 0, 9, 9]] * len(labels), None, list(labels), vocab=["#na#", *map(str, range(80))]).show()
+    assert len({tuple(one.get_edgecolor()[0]) for one in ax.collections}) == len(labels)
+
+
+@pytest.mark.parametrize("figsize", [(3, 3), (9, 9)])
+def test_no_label_hides_another_and_all_can_be_turned_off(figsize):
+    crowd = Detections(*random_sets()[0][0].columns[:3], size=(100, 100))
+    ax = crowd.show(figsize=figsize)
+    ax.figure.canvas.draw()
+    frames = [text.get_window_extent() for text in ax.texts if text.get_visible()]
+    assert ax.texts[0].get_visible() and len(frames) > 15 and all(one.count_overlaps(frames) == 1 for one in frames)
+    ax = crowd[:3].show(labels=False, min_score=0)
+    assert not ax.texts and set(legend_of(ax)) == set(crowd[:3].names)
+
+
+def test_a_batch_shows_each_images_boxes_once(tmp_path):
+    dls = coco_loaders(tmp_path, SCENES * 2, valid_pct=None, splitter=lambda _: ([0, 1, 2, 3], [4, 5, 6, 7]), bs=4)
+    dls.valid.show_batch(max_n=2)
+    for ax, (_, boxes) in zip(plt.gcf().axes, SCENES[:2], strict=True):
+        np.testing.assert_allclose(drawn_boxes(ax), sorted(boxes.values()), atol=0.01)
+        assert sorted(text.get_text() for text in ax.texts) == sorted(boxes) and not ax.patches
+    dls.test_dl(dls.valid.items).show_batch(nrows=1)
+    assert len(plt.gcf().axes) == 4
+    coco_loaders(tmp_path, valid_pct=0, batch_tfms=aug_transforms()).show_batch(max_n=3, unique=True, labels=False)
+    assert len({tuple(legend_of(ax)) for ax in plt.gcf().axes}) == 1 and len(plt.gcf().axes) == 3
+
+
+def test_in_a_tangle_only_the_sources_that_differ_stand_out():
+    boxes = np.array([[20 * n, 0, 20 * n + 15, 15] for n in range(6)])
+    sources = [Detections(boxes + 0.1 * view, [0.9] * 6, [0] * 6) for view in range(6)]
+    sources[4].boxes[0] = Detections([[0, 40, 9, 50]], None, [0]).boxes[0]
+    assert legend_of(show_fusion(sources, fuse(sources))) == ["source 4", "agrees", "fused"]

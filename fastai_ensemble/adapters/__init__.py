@@ -5,14 +5,33 @@ from torch import nn
 from .base import Detector
 from .classes import Classes, names_of
 from .effdet import EffdetDetector
+from .exported import ExportedDetector, ScriptedTorchvisionDetector, as_module
 from .matching import Decode
 from .spec import Adapter, InputSpec, InvalidOutput, Preprocessing, Stats
 from .torchvision import TorchvisionDetector
 from .transformers import TransformersDetector
+from .yolo import YoloDetector
 
-__all__ = ["Adapter", "Classes", "Decode", "Detector", "InputSpec", "InvalidOutput", "Preprocessing", "Stats", "adapt"]
+__all__ = [
+    "Adapter",
+    "Classes",
+    "Decode",
+    "Detector",
+    "InputSpec",
+    "InvalidOutput",
+    "Preprocessing",
+    "Stats",
+    "adapt",
+    "as_module",
+]
 
-FAMILIES: list[type[Detector]] = [TorchvisionDetector, TransformersDetector, EffdetDetector]
+FAMILIES: list[type[Detector]] = [
+    TorchvisionDetector,
+    TransformersDetector,
+    EffdetDetector,
+    YoloDetector,
+    ScriptedTorchvisionDetector,
+]
 
 
 def adapt(
@@ -24,4 +43,5 @@ def adapt(
         for family in FAMILIES:
             if family.recognises(module):
                 return family(model, module, vocab, decode, classes)
-    return Detector(model, next(filter(names_of, modules), modules[0]), vocab, decode, classes)
+    kind = ExportedDetector if ExportedDetector.recognises(model) else Detector
+    return kind(model, next(filter(names_of, modules), modules[0]), vocab, decode, classes)

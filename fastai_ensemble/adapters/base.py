@@ -15,6 +15,7 @@ from ..detections.columns import BoxColumns, offsets_of
 from ..detections.vocab import first_class
 from ..modes import modes_restored
 from .classes import labels_by_name
+from .grid import is_yolo_grid, read_grid
 from .matching import MatchedModel
 from .outputs import BatchBoxes, describe, read_plain
 from .precision import float_outputs, unnormalised_layers
@@ -118,7 +119,20 @@ class Detector(MatchedModel):
 
     def read(self, output: object, images: Tensor) -> BatchBoxes | None:
         """What `output` holds, or `None` if it is not understood."""
-        return read_plain(output)
+        found = read_plain(output)
+        if found is None and is_yolo_grid(output, images):
+            return self._read_grid(output)
+        return found
+
+    def _read_grid(self, output: Tensor) -> BatchBoxes:
+        """As an exported YOLO gives it. Its classes count from 0."""
+        n_classes, names = output.shape[1] - 4, self.names or (self.vocab and self.vocab[first_class(self.vocab) :])
+        if names and len(names) != n_classes:
+            raise ValueError(
+                f"the model's output is {describe(output)}, as YOLO's is for {n_classes} classes, but {len(names)} are "
+                "named; pass `classes=` with a name for each, or `decode=` if it holds more than boxes and classes"
+            )
+        return read_grid(output, n_classes)._replace(names=names)
 
     def find(self, output: object, images: Tensor) -> BatchBoxes:
         """The boxes in `output`, by the user's `decode` or else by `read`."""
@@ -198,6 +212,20 @@ class Detector(MatchedModel):
     def sized_input_mode(self, images: Tensor) -> AbstractContextManager[None]:
         """Within this, the model resizes no further a batch whose images have their size already."""
         return nullcontext()
+
+    def before_training(self) -> None:
+        """Make the model one that can be trained."""
+
+    def replace_head(self, names: list[str]) -> None:
+        """Give the model outputs for these classes in place of its own."""
+        raise ValueError(
+            f"`new_head` is for Ultralytics' YOLO; build {type(self.core).__name__} with the vocab's classes, as by "
+            "torchvision's `num_classes=`, or transformers' `id2label=..., ignore_mismatched_sizes=True`"
+        )
+
+    def needs_new_head(self, vocab: list[str]) -> bool:
+        """Whether its head is evidently not yet made for any classes, and does not fit these."""
+        return False
 
     def before_export(self) -> None:
         """Make the model one that can be pickled."""

@@ -14,6 +14,8 @@ from ..detections.vocab import first_class, match_names, preview
 
 Classes = Sequence[str] | Mapping[int, str] | Mapping[str, str]
 """The name of each of a model's outputs, as a list or by index; or new names for some of its own."""
+NO_CLASS = ("N/A", "__background__", BACKGROUND)
+"""What models call the outputs that stand for nothing."""
 
 
 def as_classes(classes: Classes) -> Classes:
@@ -44,7 +46,7 @@ def as_names(classes: Classes, own_names: list[str] | None = None) -> list[str]:
     return [names.get(index, "N/A") for index in range(max(names, default=-1) + 1)]
 
 
-def names_of(model: nn.Module) -> list[str] | None:
+def names_of(model: object) -> list[str] | None:
     """The classes in a model's `names`, where YOLO's keep theirs."""
     names = getattr(model, "names", None)
     is_listing = isinstance(names, Collection) and not isinstance(names, str | Set | Tensor | nn.Module)
@@ -75,8 +77,8 @@ def labels_by_name(classes: Sequence[str], vocab: list[str]) -> np.ndarray:
         raise ValueError(
             f"none of the model's classes ({preview(classes)}) is in the vocab ({preview(vocab)}). To train on "
             "new classes, give the model a new head, as in `from_pretrained(name, id2label=..., "
-            "ignore_mismatched_sizes=True)`; to rename its classes, pass `detection_learner` a map from "
-            "them to the vocab's as `classes=`"
+            "ignore_mismatched_sizes=True)`, or a YOLO with `new_head=True`; to rename its classes, pass "
+            "`detection_learner` a map from them to the vocab's as `classes=`"
         )
     return labels
 

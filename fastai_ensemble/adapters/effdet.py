@@ -28,7 +28,7 @@ class EffdetDetector(Detector):
     def input(self) -> InputSpec:
         height, width = np.broadcast_to(self.core.config.image_size, 2).tolist()
         sizing = Sizing("fit", (width, height))
-        return InputSpec(stride=1, fixed_size=(width, height), sizing=sizing, is_binding=True, pads_with_mean=True)
+        return InputSpec(stride=1, fixed_size=(width, height), sizing=sizing, is_binding=True, fill=0)
 
     def preprocessing(self, processor: object | None = None) -> Preprocessing:
         mean, std = (getattr(self.core.config, name, usual) for name, usual in zip(("mean", "std"), IMAGENET))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_LIBRARIES = {"torch", "torchvision", "timm", "transformers", "fastai", "effdet"}
+_LIBRARIES = {"torch", "torchvision", "timm", "transformers", "fastai", "effdet", "ultralytics"}
 
 
 def _is_a_librarys(code: object) -> bool:

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..detections import BACKGROUND, Detections
 from ..detections.vocab import first_class
-from .classes import Classes, as_names, explain_unmatched, labels_by_name, names_of
+from .classes import NO_CLASS, Classes, as_names, explain_unmatched, labels_by_name, names_of
 
 Decode = Callable[..., Sequence[Detections]]
 """`decode(output, images)` gives one `Detections` per image, in the batch's pixels."""
@@ -92,6 +92,4 @@ class MatchedModel:
             return None
         missing = [name for label, name in enumerate(self.vocab) if label not in known and name != BACKGROUND]
         unused = dict.fromkeys(name for name, label in zip(self.names or (), self.label_of_class) if label < 0)
-        return explain_unmatched(
-            missing, [name for name in unused if name not in ("N/A", "__background__", BACKGROUND)]
-        )
+        return explain_unmatched(missing, [name for name in unused if name not in NO_CLASS])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ..geometry import Size
@@ -38,8 +39,10 @@ class InputSpec:
     takes_loader_size_only: bool = False
     is_square: bool = False
     """Whether both sides must be equal."""
-    pads_with_mean: bool = False
-    """Whether padding is 0 after normalising, and not black."""
+    fill: float | None = None
+    """The value of padding after normalising, if that is not black."""
+    takes_batches: bool | None = True
+    """Whether it takes several images at once. `None` where that is unknown, and left to `probe`."""
     sizing: Sizing | None = None
     """How its images are resized."""
     is_binding: bool = False
@@ -50,6 +53,10 @@ class InputSpec:
     def zoom(self, size: Size) -> tuple[float, float]:
         """How much an image of `size` from the loader is magnified for the model, along x and y."""
         return self.sizing.zoom(size) if self.sizing and self.is_binding else (1, 1)
+
+    def padding(self, black: Tensor) -> Tensor:
+        """The pixel to pad with, given a `black` one as the model sees it."""
+        return black if self.fill is None else torch.full_like(black, self.fill)
 
     def only_size(self, loader_size: Size) -> Size | None:
         """The one size that the model may be given, if it takes no other."""

@@ -53,38 +53,40 @@ class TorchvisionDetector(Detector):
         sizing = Sizing("squish", fixed, antialias=False) if fixed else Sizing("shorter", limits, antialias=False)
         return InputSpec(UNNORMALISED, stride, 1, fixed, sizing=sizing, is_binding=True, resizes_inside=True)
 
+    def _is_two_stage(self) -> bool:
+        return hasattr(self.core, "roi_heads")
+
+    def _has_background(self) -> bool:
+        """Whether class 0 is one that it never reports."""
+        return self._is_two_stage() or hasattr(self.core.head.classification_head, "num_columns")
+
     def _heads(self) -> list[nn.Module]:
         core = self.core
-        return [core.rpn.head, core.roi_heads.box_predictor] if isinstance(core, GeneralizedRCNN) else [core.head]
+        return [core.rpn.head, core.roi_heads.box_predictor] if self._is_two_stage() else [core.head]
 
     def float_layers(self) -> list[nn.Module]:
         return [self.core.backbone, *self._heads()]  # The anchors take the type of the features.
 
     def n_classes(self) -> int:
-        core = self.core
-        if isinstance(core, GeneralizedRCNN):
-            return core.roi_heads.box_predictor.cls_score.out_features
-        head = core.head.classification_head
-        return head.num_columns if isinstance(core, SSD) else head.num_classes
+        if self._is_two_stage():
+            return self.core.roi_heads.box_predictor.cls_score.out_features
+        head = self.core.head.classification_head
+        return head.num_columns if self._has_background() else head.num_classes
 
     def max_boxes(self) -> tuple[int, str] | None:
-        if isinstance(self.core, GeneralizedRCNN):
+        if self._is_two_stage():
             return self.core.roi_heads.detections_per_img, "roi_heads.detections_per_img"
         return self.core.detections_per_img, "detections_per_img"
 
     def match_head(self, vocab: list[str]) -> np.ndarray:
-        return labels_by_position(self.n_classes(), vocab, isinstance(self.core, GeneralizedRCNN | SSD))
+        return labels_by_position(self.n_classes(), vocab, self._has_background())
 
     def may_give_background(self) -> bool:
         return self.n_classes() == len(self.vocab or ())  # RetinaNet and FCOS score their background as any class.
 
     def match_classes(self, classes: Sequence[str], vocab: list[str]) -> np.ndarray:
         labels = super().match_classes(classes, vocab)
-        if (
-            isinstance(self.core, GeneralizedRCNN | SSD)
-            and labels[0] >= 0
-            and not (self.is_wrapped or self.custom_decode)
-        ):
+        if self._has_background() and labels[0] >= 0 and not (self.is_wrapped or self.custom_decode):
             raise ValueError(
                 f"`classes` starts with {classes[0]!r}, but class 0 of this model is its background, which it never "
                 "reports; build it with one class more, and name that first"

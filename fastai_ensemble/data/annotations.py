@@ -1,33 +1,44 @@
 """From what an annotation file says to a set of true boxes, and whether such a set can be right."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from ..detections import BACKGROUND, Detections, DetectionSet
+from ..detections import BACKGROUND, DetectionSet
+from ..detections.catalog import Catalog
+from ..detections.columns import BoxColumns, offsets_of
 from ..formats.annotations import AnnotationFile
-from ..formats.json_files import naming
+from ..formats.boxes import to_pixels
+from ..geometry import Size
 
 _FAINT = 0.3
 _MOST_ODD_BOXES = 1 / 3
 """Real sets have some objects that reach far out of the picture, and the odd box of one pixel."""
 
 
-def as_set(annotations: AnnotationFile) -> DetectionSet:
-    """Every image's boxes and size as they are stated. The vocab is the background and then the file's names."""
-    vocab = list(dict.fromkeys([BACKGROUND, *annotations.names]))
+def as_set(annotations: AnnotationFile, real_sizes: Sequence[Size] = ()) -> DetectionSet:
+    """Every image's boxes and size as they are stated. The vocab is the background and then the file's names.
+
+    Boxes in shares are of the `real_sizes`, whatever size is stated.
+    """
+    files, sizes, boxes, owners, classes, names, fields, image_ids, category_ids, _, are_shares = annotations
+    if are_shares:
+        sizes, boxes = [*real_sizes], to_pixels(boxes, real_sizes, owners)
+    vocab = list(dict.fromkeys([BACKGROUND, *names]))
     label_of_name = {name: label for label, name in enumerate(vocab)}
-    label_of_class, truths = [label_of_name[name] for name in annotations.names], []
-    # Some tools give every drawn box a score of 0 or 1.
-    has_scores = any(0 < score < 1 for image in annotations.images for score in image.fields.get("score", ()))
-    for image in annotations.images:
-        with naming(image.place):
-            labels = [label_of_class[one] for one in image.classes]
-            fields = {name: values for name, values in image.fields.items() if name != "score"}
-            scores = np.clip(image.fields["score"], 0, 1) if has_scores else None
-            truths.append(Detections(image.boxes, scores, labels, image.stated_size, fields=fields))
-    id_of_name = dict(zip(annotations.names, annotations.category_ids or ()))
-    category_ids = None if annotations.category_ids is None else [id_of_name.get(name) for name in vocab]
-    files = [image.file for image in annotations.images]
-    return DetectionSet(truths, files, vocab, image_ids=annotations.image_ids, category_ids=category_ids)
+    labels = np.array([label_of_name[name] for name in names], np.int64)[classes]
+    scores = fields.get("score", np.empty(0))  # Some tools give every drawn box a score of 0 or 1.
+    columns = BoxColumns(
+        boxes.astype(np.float32),
+        np.nan_to_num(scores).clip(0, 1).astype(np.float32) if ((scores > 0) & (scores < 1)).any() else None,
+        labels,
+        {name: values for name, values in fields.items() if name != "score"},
+    )
+    id_of_name = dict(zip(names, category_ids or ()))
+    ids = None if category_ids is None else [id_of_name.get(name) for name in vocab]
+    offsets = offsets_of(np.bincount(owners, minlength=len(files)))
+    catalog = Catalog(sizes, [*files], image_ids, vocab, ids)
+    return DetectionSet.wrap(columns.take(owners.argsort(kind="stable")), offsets, catalog)
 
 
 def check_truth(truth: DetectionSet) -> None:
@@ -59,7 +70,7 @@ def check_truth(truth: DetectionSet) -> None:
     if (is_tiny := (np.abs(boxes) < 1.5).all(1) & (areas > 0)).sum() > _MOST_ODD_BOXES * len(boxes):
         raise ValueError(
             f"{first_of(is_tiny)} lie within a pixel of the corner, so they seem to be shares of the image, from 0 to "
-            "1. Multiply them by its width and height"
+            "1. For a table pass `normalized=True`; otherwise multiply them by its width and height"
         )
     inside = boxes.clip(0, np.tile(np.array(truth.catalog.sizes), 2)[images])
     if (is_outside := (inside[:, 2:] - inside[:, :2]).prod(1) < areas / 2).sum() > _MOST_ODD_BOXES * len(boxes):

@@ -76,6 +76,13 @@ def with_transforms(loader: Loader, **wanted: list[Transform]) -> Loader:
     return other
 
 
+def with_dataset(loader: Loader, dataset: object) -> Loader:
+    """A copy of `loader` that holds `dataset`, to read transforms and items from. `new` would load a batch."""
+    other = copy.copy(loader)
+    other.dataset = dataset
+    return other
+
+
 def column_steps(dataset: object) -> list[list[Transform]]:
     """The transforms from an item to each part of its sample, for a fastai `Datasets`."""
     return [list(column.tfms.fs) for column in dataset.tls] if isinstance(dataset, Datasets) else []
@@ -166,7 +173,12 @@ def has_callback(learn: Learner, name: str) -> bool:
     return name in vars(learn)
 
 
-def autocast_dtype(learn: Learner) -> torch.dtype | None:
-    """The type that `to_fp16` or `to_bf16` asked for."""
+def autocast_dtype(learn: Learner, device_type: str = "cuda") -> torch.dtype | None:
+    """The type that `to_fp16` or `to_bf16` asked for, if it applies on such a device: bf16 does on a CPU too."""
     precision = next((cb for cb in learn.cbs if isinstance(cb, MixedPrecision)), None)
-    return None if precision is None else torch.bfloat16 if precision.amp_mode == AMPMode.BF16 else torch.float16
+    if precision is None:
+        return None
+    is_bf16 = precision.amp_mode == AMPMode.BF16
+    if device_type == "cuda" or (device_type == "cpu" and is_bf16):
+        return torch.bfloat16 if is_bf16 else torch.float16
+    return None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -12,12 +13,13 @@ from torch import Tensor
 
 from ..detections import checks
 from ..formats.images import has_deep_colour
+from ..formats.paths import images_under
 from .contents import is_read_by_us
 from .internals import input_column
 
 Item = str | bytes | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 Items: TypeAlias = Item | Iterable[object] | pd.DataFrame
-"""One image, several, or whatever else the learner's loader takes for items."""
+"""One image, several, a folder of them, or whatever else the learner's loader takes for items."""
 
 
 def _is_one_item(items: Items) -> bool:
@@ -49,10 +51,16 @@ def _as_readable(item: object, takes_depth: bool) -> object:
     return item
 
 
+def _images_in(folder: Path) -> list[Path]:
+    if not (files := images_under(folder)):
+        raise ValueError(f"`items` is the folder {folder}, which holds no image")
+    return [folder / file for file in files]
+
+
 def new_dataset(like: object, items: Items) -> Datasets | list[object]:
     """`items` as a data set without labels, which reads them as the data set `like` reads its own."""
     if isinstance(items, str | os.PathLike) and os.path.isdir(items):
-        raise ValueError(f"`items` is the folder {items}; pass its files, as `get_image_files(folder)` lists them")
+        items = _images_in(Path(items))
     several = items if isinstance(items, Iterable) and not _is_one_item(items) else [items]
     listed = items if isinstance(items, pd.DataFrame) else list(several)
     if not len(listed) or not isinstance(like, Datasets | TfmdLists):

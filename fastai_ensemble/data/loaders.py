@@ -1,30 +1,43 @@
 """`DataLoaders` for detection, from annotation files."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
+import pandas as pd
 from fastai.data.block import DataBlock, TransformBlock
 from fastai.data.core import DataLoaders
-from fastai.data.transforms import IntToFloatTensor, MultiCategorize, RandomSplitter
+from fastai.data.transforms import IntToFloatTensor, MultiCategorize
 from fastai.vision.data import BBoxBlock
 from fastcore.foundation import L
 from fastcore.meta import delegates
 from fasttransform import Transform
+from PIL import Image
 
-from ..detections import BACKGROUND, DetectionSet
+from ..adapters.classes import Classes, as_names
+from ..detections import BACKGROUND, Detections, DetectionSet
 from ..detections.catalog import Catalog
 from ..detections.turns import Frame
+from ..formats import tables
+from ..formats.annotations import AnnotationFile
+from ..formats.boxes import BoxFormat
 from ..formats.coco import read_coco
+from ..formats.coco_splits import read_coco_splits
+from ..formats.csv_files import CsvFile
 from ..formats.depth import PixelRange, as_pixel_range
 from ..formats.images import Header
+from ..formats.table_columns import Column, Stated
 from ..formats.voc import read_voc
+from ..formats.yolo import read_yolo
 from .annotations import as_set, check_truth
 from .fitting import without_reflection
 from .frames import header_of, in_upright_frame
 from .internals import cast_targets
 from .reading import ReadImage, usual_ranges
+from .showing import DetectionDL
+from .splits import Splitter, choose_splits
 from .transforms import AnnotatedColumn, Annotations, BoxLabeler, DefaultSize, GetBoxes, GetNames, pad_samples
 
 PathLike = str | os.PathLike[str]
@@ -39,13 +52,17 @@ def _check_repeats(truth: DetectionSet, files: list[Path]) -> None:
             raise ValueError(f"images {first} and {image} are both {file}, with different boxes; join them in one")
 
 
-def _random_split(files: list[Path], valid_pct: float, seed: int | None) -> tuple[list[int], list[int]]:
-    """A file that stands twice is on one side only, and in validation once."""
-    position_of_file = {file: position for position, file in reversed(list(enumerate(files)))}
-    firsts = sorted(position_of_file.values())
-    valid = sorted(firsts[drawn] for drawn in RandomSplitter(valid_pct, seed)(firsts)[1])
-    held_out = {files[position] for position in valid}
-    return [position for position, file in enumerate(files) if file not in held_out], valid
+def _files_of(truth: DetectionSet | AnnotationFile) -> list[Path]:
+    if not isinstance(truth, DetectionSet | AnnotationFile):
+        raise TypeError(f"`truth` is a {type(truth).__name__}; pass a `DetectionSet`")
+    found = (
+        truth.files if isinstance(truth, AnnotationFile) else truth.items and (truth.catalog.image_files() or [None])
+    )
+    if not found or not (truth.names if isinstance(truth, AnnotationFile) else truth.vocab):
+        raise ValueError("the data set has no images or no classes; `truth` needs both `items` and a `vocab`")
+    if any(file is None for file in found):
+        raise TypeError("the `items` of `truth` must be image files")
+    return [file if isinstance(file, Path) else Path(str(file)) for file in found]
 
 
 def _as_annotations(truth: DetectionSet, files: list[Path], headers: list[Header], frame: Frame | None) -> Annotations:
@@ -72,10 +89,10 @@ class DetectionDataLoaders(DataLoaders):
     @delegates(DataLoaders.from_dblock, but=["bs"])
     def from_detections(
         cls,
-        truth: DetectionSet,
-        valid_pct: float = 0.2,
+        truth: DetectionSet | AnnotationFile,
+        valid_pct: float | None = None,
         seed: int | None = None,
-        splitter: Callable[[list[Path]], Iterable[Iterable[int]]] | None = None,
+        splitter: Splitter | None = None,
         item_tfms: Transforms = None,
         batch_tfms: Transforms = None,
         bs: int = 8,
@@ -88,7 +105,8 @@ class DetectionDataLoaders(DataLoaders):
 
         Args:
             truth: The boxes in pixels, with `items` and a `vocab`. For predictions, see `DetectionSet.as_truth`.
-            valid_pct: The share of images, drawn at random, for validation. 1 makes a loader for scoring only.
+            valid_pct: The share of images, drawn at random, for validation. 1 makes a loader for scoring only. By
+                default a data set's own split is kept, or else 0.2 are drawn. Its test split is `dls[2]` either way.
             seed: The seed of that draw.
             splitter: A fastai splitter of the image files, in place of the draw.
             item_tfms: Unless these or `batch_tfms` resize, a `detection_learner` gives its model the size that it was
@@ -100,26 +118,25 @@ class DetectionDataLoaders(DataLoaders):
             pixel_range: The values that are black and white in images of more than 8 bits, such as `(0, 4095)`.
             kwargs: Passed to `DataBlock.dataloaders`.
         """
-        if not truth.items or not truth.vocab:
-            raise ValueError("the data set has no images or no classes; `truth` needs both `items` and a `vocab`")
-        if not 0 <= valid_pct <= 1:
+        if valid_pct is not None and not 0 <= valid_pct <= 1:
             raise ValueError(f"`valid_pct` is {valid_pct}; pass a share from 0 to 1")
-        found, pixel_range = truth.catalog.image_files() or [None], as_pixel_range(pixel_range)
-        files = [Path(file) for file in found if file is not None]
-        if len(files) != len(found):
-            raise TypeError("the `items` of `truth` must be image files")
-        headers = [header_of(file) for file in files]
+        files, pixel_range = _files_of(truth), as_pixel_range(pixel_range)
+        headers, own_splits = [*map(header_of, files)], truth.splits if isinstance(truth, AnnotationFile) else {}
+        if isinstance(truth, AnnotationFile):
+            sizes = [header.stored_size if frame == "stored" else header.size for header in headers]
+            truth = as_set(truth, sizes)
         annotations = _as_annotations(truth, files, headers, frame)
         deep_files = [file for file, header in zip(files, headers) if header.is_deep]
         read = ReadImage(pixel_range, {} if pixel_range else usual_ranges(deep_files))
         names = (annotations.truth.vocab or [])[1:]
-        train, valid = map(list, splitter(files)) if splitter else _random_split(files, valid_pct, seed)
+        train, valid, *test = choose_splits(files, own_splits, valid_pct, seed, splitter)
         labels = TransformBlock(MultiCategorize(names, add_na=True), item_tfms=BoxLabeler)
         block = DataBlock(
             blocks=(TransformBlock(read, batch_tfms=IntToFloatTensor), BBoxBlock, labels),
+            dl_type=DetectionDL,
             n_inp=1,
             get_y=[GetBoxes(annotations), GetNames(annotations)],
-            splitter=lambda _: (train or valid, valid),  # fastai sets its transforms up on a training image.
+            splitter=lambda _: (train or valid, valid, *test),  # fastai sets its transforms up on a training image.
             item_tfms=DefaultSize() if item_tfms is None else L(item_tfms).map(without_reflection),
             batch_tfms=L(batch_tfms).map(without_reflection),
         )
@@ -128,17 +145,28 @@ class DetectionDataLoaders(DataLoaders):
         for loader in dls.loaders:
             cast_targets(loader.dataset, AnnotatedColumn)
         train_dl = dls.train if train else dls.train.new(dls.train_ds.new_empty())
-        return cls(train_dl, dls.valid, path=dls.path, device=dls.device)
+        return cls(train_dl, *dls.loaders[1:], path=dls.path, device=dls.device)
+
+    @classmethod
+    @delegates(from_detections.__func__, but=["truth", "valid_pct", "seed", "splitter", "frame"])
+    def for_classes(cls, classes: Iterable[str], **kwargs: Any) -> Self:
+        """Loaders without images, for a learner that only predicts. See `from_detections` for the other arguments."""
+        with tempfile.TemporaryDirectory() as folder:  # fastai sets its transforms up on an image.
+            Image.new("RGB", (64, 64)).save(file := Path(folder) / "blank.png")
+            return cls.from_detections(DetectionSet([Detections([], None, [])], [file], classes), **kwargs).new_empty()
 
     @classmethod
     @delegates(from_detections.__func__, but=["truth"])
-    def from_coco(cls, json_file: PathLike, image_folder: PathLike, **kwargs: Any) -> Self:
-        """Create from a COCO annotation file and the folder that its `file_name`s are in.
+    def from_coco(cls, json_file: PathLike, image_folder: PathLike | None = None, **kwargs: Any) -> Self:
+        """Create from a COCO annotation file, or from a folder with one for each split, as Roboflow exports it.
 
+        `image_folder` is the one that the `file_name`s are in, by default the file's own or the split's.
         Images without boxes are kept. Crowd boxes are left out of training and known to `mean_ap`.
         See `from_detections` for the other arguments.
         """
-        return cls.from_detections(as_set(read_coco(Path(json_file), Path(image_folder))), **kwargs)
+        path, images = Path(json_file), None if image_folder is None else Path(image_folder)
+        read = read_coco_splits(path, images) if path.is_dir() else read_coco(path, images or path.parent)
+        return cls.from_detections(read, **kwargs)
 
     @classmethod
     @delegates(from_detections.__func__, but=["truth"])
@@ -148,4 +176,71 @@ class DetectionDataLoaders(DataLoaders):
         Files without objects are kept, and `difficult` objects count as any other.
         See `from_detections` for the other arguments.
         """
-        return cls.from_detections(as_set(read_voc(Path(xml_folder), Path(image_folder))), **kwargs)
+        return cls.from_detections(read_voc(Path(xml_folder), Path(image_folder)), **kwargs)
+
+    @classmethod
+    @delegates(from_detections.__func__, but=["truth"])
+    def from_yolo(
+        cls, path: PathLike, image_folder: PathLike | None = None, classes: Classes | None = None, **kwargs: Any
+    ) -> Self:
+        """Create from a YOLO data set. A polygon becomes the box around it, and a `download` script is never run.
+
+        Args:
+            path: Its YAML or Darknet's `.data` file, or its folder.
+            image_folder: Where the images are, if `path` is a folder of label files alone.
+            classes: The name of each class from 0, in place of the data set's.
+            kwargs: See `from_detections`.
+        """
+        images, names = (
+            None if image_folder is None else Path(image_folder),
+            None if classes is None else as_names(classes),
+        )
+        return cls.from_detections(read_yolo(Path(path), images, names), **kwargs)
+
+    @classmethod
+    @delegates(from_detections.__func__, but=["truth"])
+    def from_df(
+        cls,
+        df: pd.DataFrame | CsvFile,
+        image_folder: PathLike = ".",
+        fn_col: Column | None = None,
+        box_cols: Column | Sequence[Column] | None = None,
+        label_col: Column | Literal[False] | None = None,
+        box_format: BoxFormat | None = None,
+        normalized: bool | None = None,
+        valid_col: Column | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Create from a table with a row for each box. A row with an empty box stands for an image without objects.
+
+        A column goes by its name or its position. Those that are not given are found by their usual names.
+
+        Args:
+            df: The table.
+            image_folder: Where the images are, with its subfolders.
+            fn_col: Each image's file, with or without its suffix.
+            box_cols: Four columns, or one of lists or of text such as `'[1, 2, 3, 4]'`.
+            label_col: The class. `False` makes every box an `'object'`, as does a table without such a column.
+            box_format: `'xyxy'`, `'xywh'`, `'cxcywh'` or `'yxyx'`. It is needed unless the columns' names tell it.
+            normalized: Whether the boxes are in shares of the image. By default only Open Images' `XMin`... are.
+            valid_col: True for validation, or the name of each image's split.
+            kwargs: See `from_detections`.
+        """
+        stated = Stated(fn_col, box_cols, label_col, box_format, normalized, valid_col)
+        table = tables.read_table(df, stated) if isinstance(df, CsvFile) else tables.as_table(df, stated)
+        return cls.from_detections(tables.as_annotations(table, Path(image_folder), stated), **kwargs)
+
+    @classmethod
+    @delegates(from_df.__func__, but=["df"])
+    def from_csv(
+        cls, csv_file: PathLike, image_folder: PathLike | None = None, header: bool | None = None, **kwargs: Any
+    ) -> Self:
+        """`from_df` for a file in UTF-8, whose cells are parted by commas, semicolons or tabs.
+
+        `image_folder` is by default the file's own. `header` says whether the first line names the columns, if its
+        lack of numbers does not. Without names, the columns are by default the file, the box and the class.
+        """
+        path = Path(csv_file)
+        if not isinstance(header, bool | None):
+            raise TypeError(f"`header` is {header!r}; pass True if the first line names the columns, or else False")
+        return cls.from_df(CsvFile(path, header), path.parent if image_folder is None else image_folder, **kwargs)

@@ -16,7 +16,7 @@ from PIL import Image
 
 from ..adapters.sizing import Sizing
 from ..detections import Detections, DetectionSet
-from ..detections.ids import number_key
+from ..formats.json_files import number_key
 from ..formats.paths import File
 from ..geometry import Size
 from .internals import replace_steps

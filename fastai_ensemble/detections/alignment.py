@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol, Self, TypeVar
 
-from ..formats.json_files import Id
+from ..formats.json_files import Id, number_key
 from ..formats.paths import File, FileIndex, as_posix
 from ..views import SingleView
 from .catalog import Catalog
 from .columns import BoxColumns
-from .ids import ids_of, number_key
+from .ids import ids_of
 from .vocab import common_vocab, first_class
 
 Value = TypeVar("Value")

@@ -109,3 +109,21 @@ class Catalog:
 
     def __getstate__(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "images"}
+
+
+class Photo:
+    """The way from one image's boxes to its pixels, which are opened only to draw on."""
+
+    __slots__ = ("catalog", "index")
+
+    def __init__(self, catalog: Catalog, index: int) -> None:
+        self.catalog, self.index = catalog, index
+
+    @property
+    def file(self) -> File | None:
+        files = self.catalog.files or self.catalog.items
+        file = files[self.index] if files else None
+        return file if isinstance(file, str | os.PathLike) else None
+
+    def __reduce__(self) -> tuple[type, tuple[Catalog, int]]:
+        return Photo, (Catalog([None], [self.file]), 0)  # Not the whole data set.

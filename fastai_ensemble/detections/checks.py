@@ -1,6 +1,7 @@
 """Turning what users pass into checked arrays of our own."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike
 
 Numbers = ArrayLike | torch.Tensor | Sequence[torch.Tensor]
 """A list, an array or a tensor."""
+NO_CAP = 2**62
 
 
 def as_array(value: Numbers, name: str) -> np.ndarray:
@@ -103,6 +105,15 @@ def as_fields(fields: Mapping[str, Numbers], n_boxes: int) -> dict[str, np.ndarr
         elif array.shape[:1] != (n_boxes,):
             raise ValueError(f"the field {name!r} has shape {array.shape}, but there are {n_boxes} boxes")
     return arrays
+
+
+def as_cap(max_boxes: int) -> int:
+    """The most boxes to keep."""
+    if isinstance(max_boxes, bool) or not isinstance(max_boxes, Integral):
+        raise TypeError(f"`max_boxes` is {max_boxes!r}; pass a whole number, or None for no cap")
+    if max_boxes < 0:
+        raise ValueError(f"`max_boxes` is {max_boxes}; pass a number from 0 up, or None for no cap")
+    return min(int(max_boxes), NO_CAP)
 
 
 def as_size(value: Numbers) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ..formats.boxes import from_corners
 from ..geometry import map_boxes
 from . import checks
 
@@ -59,9 +60,7 @@ class BoxColumns(NamedTuple):
 
     def xywh(self) -> np.ndarray:
         """`[N, 4]` float64 boxes in COCO's `x, y, width, height`."""
-        boxes = self.boxes.astype(np.float64)
-        boxes[:, 2:] -= boxes[:, :2]
-        return boxes
+        return from_corners(self.boxes, "xywh")
 
     def check(self, vocab: Sequence[str] | None) -> None:
         """Refuse values that are not valid, as those changed in place since their own checks may be."""

@@ -6,15 +6,18 @@ from dataclasses import dataclass, field
 
 import hotcoco
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..formats.json_files import naming
 from .alignment import common_catalog, in_one_order
 from .ids import ids_of, sort_key
+from .outcomes import Outcomes
 from .sets import DetectionSet
 
 _COCO_MAX_DETS = 100
 """COCO scores this many boxes per image and class."""
-_ALL_DETS = 2**31 - 1
+ALL_DETS = 2**31 - 1
+ANY_AREA = {"area_rng": [[0, 1e30]], "area_rng_lbl": ["all"]}
 
 
 @dataclass(frozen=True, order=True)
@@ -51,6 +54,11 @@ class MeanAPResult:
         )
 
 
+def at_one_overlap(iou_thr: float) -> dict[str, object]:
+    """The evaluator's parameters for matching every box at one IoU."""
+    return {**ANY_AREA, "iou_thrs": [iou_thr], "max_dets": [ALL_DETS]}
+
+
 def has_objects(targs: DetectionSet) -> bool:
     """Whether `targs` holds a box that counts, without which precision is undefined."""
     return not targs.columns.crowd.all()
@@ -64,15 +72,18 @@ def _most_objects(targs: DetectionSet) -> int:
 
 
 class Truth:
-    """Targets, prepared once for scoring many sets of predictions."""
+    """Targets, prepared once for scoring many sets of predictions.
 
-    def __init__(self, targs: DetectionSet, max_dets: int | None = None) -> None:
+    Predictions of a class without true boxes are in no average, and are passed over unless it is in `more_labels`.
+    """
+
+    def __init__(self, targs: DetectionSet, max_dets: int | None = None, more_labels: ArrayLike = ()) -> None:
         if not isinstance(targs, DetectionSet):
             raise TypeError(f"`targs` is a {type(targs).__name__}; pass the ground truth as a `DetectionSet`")
         if not has_objects(targs):
             raise ValueError("`targs` holds no true box, so mAP is undefined; score images that have objects")
         if max_dets is None:
-            max_dets = _COCO_MAX_DETS if _most_objects(targs) <= _COCO_MAX_DETS else _ALL_DETS
+            max_dets = _COCO_MAX_DETS if _most_objects(targs) <= _COCO_MAX_DETS else ALL_DETS
         if not isinstance(max_dets, int) or max_dets <= 10:
             raise ValueError(f"`max_dets` is {max_dets!r}; pass a whole number above 10 (COCO uses 100)")
         with naming("`targs`"):
@@ -81,8 +92,7 @@ class Truth:
         ids, columns = ids_of(targs.catalog), targs.columns
         self.ranks = np.argsort(sorted(range(len(targs)), key=lambda image: sort_key(ids[image])))
         """The evaluator's id for each image. Boxes whose scores tie count in the order of their images' own ids."""
-        # A class without true boxes is in no average, so the evaluator need not know of it.
-        self.labels = np.unique(columns.labels[~columns.crowd])
+        self.labels = np.union1d(columns.labels[~columns.crowd], np.array(more_labels, np.int64))
         counted = np.isin(columns.labels, self.labels)
         columns = columns.take(counted)
         self.coco = hotcoco.COCO.from_arrays(
@@ -95,10 +105,8 @@ class Truth:
             iscrowd=columns.crowd,
         )
 
-    def match(
-        self, preds: DetectionSet, min_score: float = 0, params: Mapping[str, object] | None = None
-    ) -> hotcoco.COCOeval:
-        """Match `preds` to the truth. `params` narrow the evaluator's, where fewer figures are needed sooner."""
+    def aligned(self, preds: DetectionSet) -> DetectionSet:
+        """`preds` checked, and in the order of the truth's images."""
         if not isinstance(preds, DetectionSet):
             raise TypeError(f"`preds` is a {type(preds).__name__}; pass the predictions as a `DetectionSet`")
         _, preds = in_one_order([self.targs, preds])
@@ -108,14 +116,29 @@ class Truth:
             raise ValueError("`preds` has no scores; the predictions come first and the truth second")
         with naming("`preds`"):
             columns.check(preds.vocab)
-        scores = columns.predicted_scores("`preds`")
+        return preds
+
+    def match(self, preds: DetectionSet, params: Mapping[str, object] | None = None) -> hotcoco.COCOeval:
+        """Match `preds` to the truth. `params` narrow the evaluator's, where fewer figures are needed sooner."""
+        preds = self.aligned(preds)
+        columns, scores = preds.columns, preds.columns.predicted_scores("`preds`")
         rows = np.column_stack([self.ranks[preds.image_of_each_box()], columns.xywh(), scores, columns.labels])
-        rows = rows[np.isin(columns.labels, self.labels) & (scores >= np.float32(min_score))]
+        rows = rows[np.isin(columns.labels, self.labels)]
         evaluator = hotcoco.COCOeval(self.coco, self.coco.load_res(rows), "bbox")
         for name, value in {"max_dets": [1, 10, self.max_dets], **(params or {})}.items():
             setattr(evaluator.params, name, value)
         evaluator.evaluate()
         return evaluator
+
+    def outcomes(self, preds: DetectionSet, iou_thr: float) -> Outcomes:
+        """Those of all the predictions, however many an image has."""
+        preds = self.aligned(preds)
+        labels, scores = preds.columns.labels, preds.columns.predicted_scores("`preds`")
+        status = self.match(preds, params=at_one_overlap(iou_thr)).image_diagnostics(iou_thr)["dt_status"]
+        matched = np.flatnonzero(np.isin(labels, self.labels))[np.fromiter(status, int) - 1]  # Its ids count from 1.
+        is_hit, counts = np.zeros(len(labels), bool), ~np.isin(labels, self.labels)
+        is_hit[matched], counts[matched] = [one == "tp" for one in status.values()], True
+        return Outcomes(np.arange(len(labels)), preds.image_of_each_box(), labels, scores, is_hit).take(counts)
 
     def summarize(self, evaluator: hotcoco.COCOeval) -> MeanAPResult:
         """The figures of a `match` with COCO's own parameters."""

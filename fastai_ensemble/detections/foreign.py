@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..formats.json_files import Id, id_key, naming
+from ..formats.json_files import Id, id_key, naming, number_key
 from ..formats.paths import File, FileIndex, as_posix, stem_of
 from ..formats.results import Results
 from . import checks
 from .alignment import check_contents
 from .catalog import Catalog
-from .ids import number_key, sort_key
+from .ids import sort_key
 from .turns import STATE_THE_FRAME, Frame, evident_frame
 from .vocab import BACKGROUND, first_class, match_names
 
@@ -52,7 +52,7 @@ def read_ids(ids: Sequence[Id], known: Sequence[Id | None]) -> Reading:
 
 def positions_in(reading: Reading, ids: Sequence[Id], explain: Callable[[int], str]) -> np.ndarray:
     """The position for each record. `explain(record)` tells of the first that has none."""
-    positions = np.array([reading[value] for value in ids], np.int64)
+    positions = np.fromiter(map(reading.__getitem__, ids), np.int64, len(ids))
     if (positions == -1).any():
         raise ValueError(explain(int((positions == -1).argmax())))
     return positions
@@ -75,7 +75,8 @@ def _read_as_files(results: Results, files: list[File | None]) -> Reading:
     return {value: own if claims[own] == 1 else -1 for value, own in reading.items()}
 
 
-def _images_like(results: Results, like: Catalog, by: By | None, path: Path) -> np.ndarray:
+def find_images(results: Results, like: Catalog, by: By | None, path: Path) -> tuple[np.ndarray, Reading]:
+    """The image of each record, and of each id."""
     ids, files = results.image_ids, like.image_files()
     readings: dict[str, Reading] = {}
     if like.image_ids is not None and (by == "id" or (by is None and not (files and results.file_names))):
@@ -103,7 +104,7 @@ def _images_like(results: Results, like: Catalog, by: By | None, path: Path) -> 
             "or say what the ids are with `by='id'`, `'file'` or `'position'`"
         )
 
-    return positions_in(best, ids, explain)
+    return positions_in(best, ids, explain), best
 
 
 def _labels_like(results: Results, like: Catalog, names: Mapping[Id, str | None], path: Path) -> np.ndarray:
@@ -161,9 +162,12 @@ def _frame_of(results: Results, like: Catalog, images: np.ndarray, path: Path) -
 
 def _own_catalog(results: Results, names: Mapping[Id, str | None]) -> Catalog:
     """All that the file itself tells."""
-    ids = sorted({id_key(value): value for value in (*results.image_ids, *results.file_names)}.values(), key=sort_key)
+    ids = [*{id_key(value): value for value in dict.fromkeys((*results.image_ids, *results.file_names))}.values()]
+    ids.sort(key=sort_key)
     files: list[object] = [Path(results.file_names[value]) for value in ids if value in results.file_names]
-    catalog = Catalog([None] * len(ids), files if files and len(files) == len(ids) else None, ids)
+    catalog = Catalog(
+        [results.sizes.get(value) for value in ids], files if files and len(files) == len(ids) else None, ids
+    )
     if not names:
         return replace(catalog, has_raw_ids=True)
     id_of_name = {BACKGROUND: None} | {name: value for value, name in names.items() if name is not None}
@@ -177,8 +181,9 @@ def match_results(results: Results, like: Catalog | None, hints: Hints, path: Pa
     if classes is not None:
         names = classes if isinstance(classes, Mapping) else dict(enumerate(classes))
     catalog = _own_catalog(results, names) if like is None else replace(like, known_labels=None, view=None, skipped=())
-    images = _images_like(results, catalog, "id" if like is None else by, path)
+    images, reading = find_images(results, catalog, "id" if like is None else by, path)
     if like is not None:
-        _check_images(results, like, dict(zip(results.image_ids, images.tolist())), path)
+        _check_images(results, like, reading, path)
     labels = _labels_like(results, catalog, names, path)
+    frame = "upright" if results.are_upright else frame
     return Matched(catalog, images, labels, frame or _frame_of(results, catalog, images, path))

@@ -4,15 +4,9 @@ from collections.abc import Sequence, Set
 from os.path import realpath
 from typing import cast
 
-from ..formats.json_files import Id, id_key
+from ..formats.json_files import Id, id_key, number_key
 from ..formats.paths import File, as_posix, name_of, stem_of
 from .catalog import Catalog
-
-
-def number_key(value: Id) -> str:
-    """An `id_key` under which `'007'` is 7 too, as it is to tools that turn a file's stem into a number."""
-    key = id_key(value)
-    return key.lstrip("0") or "0" if key.isdecimal() else key
 
 
 def _is_same_file(first: str | None, other: str | None) -> bool:

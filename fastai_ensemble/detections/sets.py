@@ -3,8 +3,9 @@
 import copy
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar, get_args, overload
 
@@ -15,11 +16,12 @@ from torch import Tensor
 from ..formats.json_files import Id
 from ..formats.results import read_results, write_results
 from ..views import SingleView
-from . import checks
+from . import checks, exports
 from .alignment import common_catalog, order_like
-from .catalog import Catalog, Lookup, Picked
+from .catalog import Catalog, Lookup, Photo, Picked
 from .checks import Numbers
 from .columns import AREA, BoxColumns, join_columns, offsets_of
+from .filtering import Chosen, MinScore, kept_rows
 from .foreign import By, ClassNames, Hints
 from .joining import join_catalogs
 from .saving import Contents, Regions, from_results, to_results
@@ -28,6 +30,26 @@ from .turns import Frame, check_frame
 from .vocab import common_vocab, joint_vocab, match_names
 
 Value = TypeVar("Value")
+_NAMES_A_FORMAT = re.compile(r"\.[a-z][a-z0-9]*")
+
+
+@dataclass(frozen=True)
+class _KeptOrigins:
+    """Those of a set that is left with its `kept` rows."""
+
+    whole: Lookup[Origin | None]
+    kept: np.ndarray
+    offsets: np.ndarray
+
+    def __getitem__(self, image: int) -> Origin | None:
+        origin, kept = self.whole[image], self.kept[self.offsets[image] : self.offsets[image + 1]]
+        return origin and origin.of_rows(np.flatnonzero(kept), len(kept))
+
+
+def _is_table(path: Path) -> bool:
+    """Release 0.1.0 wrote JSON under any suffix."""
+    with path.open("rb") as file:
+        return path.suffix.lower() in (".csv", ".tsv") and file.read(2) not in (b"[{", b'{"')
 
 
 def _as_detections(value: object, position: int) -> Detections:
@@ -190,7 +212,8 @@ class DetectionSet(Sequence[Detections]):
         region = None if self.regions is None else self.regions[index]
         origin, catalog = None if self.origins is None else self.origins[index], self.catalog
         zoom = None if catalog.zooms is None else catalog.zooms[index]
-        return Detections.wrap(columns, catalog.sizes[index], region, catalog.vocab, origin, catalog.view, zoom)
+        photo = Photo(catalog, index) if catalog.items or catalog.images else None
+        return Detections.wrap(columns, catalog.sizes[index], region, catalog.vocab, origin, catalog.view, zoom, photo)
 
     def _subset(self, images: list[int]) -> Self:
         picked = np.array(images, np.int64)
@@ -249,13 +272,28 @@ class DetectionSet(Sequence[Detections]):
             copy.deepcopy(self.columns)._replace(labels=labels), self.offsets, catalog, self.regions, self.origins
         )
 
-    def as_truth(self, min_score: float) -> Self:
+    def filter(
+        self, min_score: MinScore | None = None, classes: Chosen | None = None, max_boxes: int | None = None
+    ) -> Self:
+        """The same images, items and vocab with fewer boxes, in their order.
+
+        Args:
+            min_score: Keep those that score this or more. A dict or a `Series` has a threshold for each class that it
+                names, and keeps all of the others.
+            classes: Keep those of these classes, by name or label.
+            max_boxes: Then keep this many of each image's best.
+        """
+        return self.with_rows(kept_rows(self.columns, self.offsets, self.vocab, min_score, classes, max_boxes))
+
+    def with_rows(self, kept: np.ndarray) -> Self:
+        """The same images, with the rows of `columns` that the `[N]` flags `kept` pick."""
+        origins = None if self.origins is None else _KeptOrigins(self.origins, kept, self.offsets)
+        return self.wrap(self.columns.take(kept), offsets_of(kept)[self.offsets], self.catalog, self.regions, origins)
+
+    def as_truth(self, min_score: MinScore) -> Self:
         """The predictions that score `min_score` or more, without their scores: pseudo-labels to train on."""
-        if not 0 <= min_score <= 1:
-            raise ValueError(f"`min_score` is {min_score}; pass a score from 0 to 1")
-        kept = self.columns.predicted_scores("this set") >= np.float32(min_score)
-        catalog = replace(self.catalog, known_labels=None, view=None, zooms=None)
-        return self.wrap(self.columns.take(kept)._replace(scores=None), offsets_of(kept)[self.offsets], catalog)
+        kept, catalog = self.filter(min_score), replace(self.catalog, known_labels=None, view=None, zooms=None)
+        return self.wrap(kept.columns._replace(scores=None), kept.offsets, catalog)
 
     def to_torchvision(self) -> list[dict[str, Tensor]]:
         """A copy as the list of dicts that torchvision and torchmetrics use. `DetectionSet(dicts)` is the way back."""
@@ -277,12 +315,46 @@ class DetectionSet(Sequence[Detections]):
         columns = {name: column for name, column in (table | extras).items() if column is not None}
         return pd.DataFrame({name: column if column.ndim == 1 else list(column) for name, column in columns.items()})
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the predictions to `path` as COCO's results, in JSON. If the write fails, the old file stays whole.
+    @property
+    def _contents(self) -> Contents:
+        return Contents(self.columns, self.offsets, self.catalog, self.regions)
 
-        An image goes by its id in the annotation file, or else by its file's stem.
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the predictions to `path`. If the write fails, the old file stays whole.
+
+        A `.json` file is in COCO's results format, and holds all that the set does. An image goes by its id in the
+        annotation file, or else by its file's stem. A `.csv` file has a row for each box, and may hold the truth too.
         """
-        write_results(to_results(Contents(self.columns, self.offsets, self.catalog, self.regions)), Path(path))
+        suffix = Path(path).suffix.lower()
+        if suffix == ".csv":
+            return exports.save_table(self._contents, Path(path))
+        if suffix != ".json" and _NAMES_A_FORMAT.fullmatch(suffix):
+            raise ValueError(f"`save` writes JSON or CSV, which {path} would not be taken for; end it in .json or .csv")
+        write_results(to_results(self._contents), Path(path))
+
+    def save_submission(
+        self,
+        path: str | os.PathLike[str],
+        layout: str = "score x y w h",
+        id_col: str = "image_id",
+        empty: str = "",
+        decimals: int | None = None,
+    ) -> None:
+        """Write a Kaggle submission: each image's stem, and a `PredictionString` of its boxes.
+
+        Args:
+            path: The CSV file.
+            layout: The words for one box, in order. The box is `x y w h`, `x1 y1 x2 y2` or `cx cy w h`, in pixels. The
+                class is its `name`, or its `id` in the annotations, which without one counts from 0.
+            id_col: The name of the first column.
+            empty: What stands for an image without boxes.
+            decimals: Round the corners to this many; 0 writes whole pixels.
+        """
+        exports.save_submission(self._contents, Path(path), layout, id_col, empty, decimals)
+
+    def save_yolo(self, folder: str | os.PathLike[str]) -> None:
+        """Write YOLO's text file for each image, with any scores last, and `classes.txt`, to a folder that has none."""
+        exports.save_yolo(self._contents, Path(folder))
 
     @classmethod
     def load(
@@ -293,11 +365,12 @@ class DetectionSet(Sequence[Detections]):
         by: By | None = None,
         classes: ClassNames | None = None,
         frame: Frame | None = None,
+        layout: str | None = None,
     ) -> "DetectionSet":
-        """Read a file in COCO's results format, from `save` or from another framework, or a COCO document with scores.
+        """Read predictions, of ours or of another framework.
 
         Args:
-            path: The JSON file.
+            path: COCO's results or a COCO document with scores, a `.csv` file, or a folder of YOLO's text files.
             like: A set of the same images, such as the targets. The result takes its order, items, sizes and vocab.
                 Another framework's file needs it, for it names neither the classes nor the images without detections.
             by: What the `image_id`s of such a file are: the `'id'`s of `like`, its `'file'`s' names or stems, or each
@@ -306,16 +379,21 @@ class DetectionSet(Sequence[Detections]):
                 `None` for a name leaves that class out.
             frame: Whether its boxes are on the `'upright'` picture or the `'stored'` pixels, for photos that were
                 annotated on those. By default, the one that they fit.
+            layout: For a submission, the words for one box, as in `save_submission`.
         """
         if like is not None and not isinstance(like, DetectionSet):
             raise TypeError(f"`like` is a {type(like).__name__}; pass a `DetectionSet`, such as the targets")
         if by not in (None, *get_args(By)):
             raise ValueError(f"`by` is {by!r}; pass one of {get_args(By)}, or None")
         check_frame(frame)
-        results, hints = read_results(Path(path)), Hints(by, classes, frame)
+        path, hints, known = Path(path), Hints(by, classes, frame), None if like is None else like.catalog
+        if path.is_dir():
+            results = exports.read_yolo_results(path, known, hints)
+        else:
+            results = exports.read_table_results(path, layout, known, hints) if _is_table(path) else read_results(path)
         if any(hint is not None for hint in hints):  # What the caller says of the records goes before our own entry.
             results = results._replace(metadata=None)
-        saved = cls.wrap(*from_results(results, None if like is None else like.catalog, hints, Path(path)))
+        saved = cls.wrap(*from_results(results, known, hints, path))
         if like is None or results.metadata is None:
             return saved
         order = order_like(saved.catalog, like.catalog)

@@ -1,7 +1,7 @@
 """One image's boxes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,8 +10,11 @@ from torch import Tensor
 from ..geometry import Size
 from ..views import SingleView
 from . import checks
+from .catalog import Photo
 from .checks import Numbers
 from .columns import AREA, CROWD, FIELD_PREFIX, BoxColumns, Fields
+from .filtering import Chosen, MinScore, kept_rows
+from .supervision import read_supervision, to_supervision
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,6 +39,12 @@ class Origin(NamedTuple):
     """The number of boxes in each source."""
     weights: np.ndarray | None = None
     """`[inputs, 2]`: its weight in each of those, in 65535ths, which keeps a large set small."""
+
+    def of_rows(self, rows: np.ndarray, n_fused: int) -> "Origin":
+        """For the fused boxes `rows` alone."""
+        new_row = np.full(n_fused + 1, -1, np.int32)  # The spare entry keeps -1 at -1.
+        new_row[rows] = np.arange(len(rows))
+        return self._replace(links=new_row[self.links])
 
 
 def _equal(one: np.ndarray | None, other: np.ndarray | None) -> bool:
@@ -89,9 +98,10 @@ class Detections:
     or assigned to. Indexing picks boxes: `found[found.scores > 0.5]`.
     """
 
-    __slots__ = ("columns", "origin", "region_array", "size", "view", "vocab", "zoom")
+    __slots__ = ("columns", "origin", "photo", "region_array", "size", "view", "vocab", "zoom")
     columns: BoxColumns
     origin: Origin | None
+    photo: Photo | None
     region_array: np.ndarray | None
     size: Size | None
     view: SingleView | None
@@ -125,7 +135,7 @@ class Detections:
         self.size = None if size is None else checks.as_size(size)
         self.region_array = None if region is None else checks.as_region(region)
         self.vocab = None if vocab is None else [str(name) for name in vocab]
-        self.origin = self.view = self.zoom = None
+        self.origin = self.view = self.zoom = self.photo = None
         checks.check_labels_fit(self.columns.labels, self.vocab)
 
     @classmethod
@@ -138,11 +148,12 @@ class Detections:
         origin: Origin | None = None,
         view: SingleView | None = None,
         zoom: float | None = None,
+        photo: Photo | None = None,
     ) -> Self:
         """Hold arrays that are known to be valid, with no copy and no check."""
         self = cls.__new__(cls)
         self.columns, self.size, self.region_array, self.vocab = columns, size, region, vocab
-        self.origin, self.view, self.zoom = origin, view, zoom
+        self.origin, self.view, self.zoom, self.photo = origin, view, zoom, photo
         return self
 
     def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
@@ -164,6 +175,23 @@ class Detections:
         named = {"boxes": boxes, "scores": scores, "labels": labels}
         named |= {{CROWD: "iscrowd", AREA: "area"}.get(name, FIELD_PREFIX + name): one for name, one in fields.items()}
         return {key: torch.tensor(one) for key, one in named.items() if one is not None}
+
+    @classmethod
+    def from_supervision(
+        cls, detections: object, size: Numbers | None = None, vocab: Iterable[str] | None = None
+    ) -> Self:
+        """Read supervision's `Detections`. Its class names are matched to `vocab`, and its `data` become fields."""
+        return cls(**read_supervision(detections, vocab), size=size)
+
+    def to_supervision(self) -> Any:
+        """A copy as supervision's `Detections`, with the labels for `class_id`, and the names and fields in `data`."""
+        return to_supervision(self.columns, self.names if self.vocab else None)
+
+    def filter(
+        self, min_score: MinScore | None = None, classes: Chosen | None = None, max_boxes: int | None = None
+    ) -> Self:
+        """`DetectionSet.filter` for one image."""
+        return self[kept_rows(self.columns, np.array([0, len(self)]), self.vocab, min_score, classes, max_boxes)]
 
     # The setters write in place, so that `found.boxes *= 2` and `found.boxes = ...` both reach a set that holds them.
     @property
@@ -255,13 +283,9 @@ class Detections:
             array = checks.as_array(index, "index")
             index = array if array.size else array.astype(int)
         rows = np.atleast_1d(np.arange(len(self))[index])
-        origin = self.origin
-        if origin is not None:
-            new_row = np.full(len(self) + 1, -1, np.int32)  # The spare entry keeps -1 at -1.
-            new_row[rows] = np.arange(len(rows))
-            origin = origin._replace(links=new_row[origin.links])
+        origin = self.origin and self.origin.of_rows(rows, len(self))
         return self.wrap(
-            self.columns.take(rows), self.size, self.region_array, self.vocab, origin, self.view, self.zoom
+            self.columns.take(rows), self.size, self.region_array, self.vocab, origin, self.view, self.zoom, self.photo
         )
 
     def __eq__(self, other: object) -> bool:

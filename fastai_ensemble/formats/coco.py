@@ -1,76 +1,153 @@
 """Reading a COCO annotation file."""
 
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from .annotations import AnnotatedImage, AnnotationFile, ImageFolder, around_turned, as_stated_size
-from .json_files import Id, corners, id_key, naming, read_json
+import numpy as np
+from msgspec import Struct
 
-Value = TypeVar("Value")
+from .annotations import AnnotationFile, as_stated_size
+from .boxes import Place, around_turned, first_invalid, to_corners
+from .folders import ImageFolder
+from .json_files import Id, id_key, naming, read_json
 
 
-def index_by_id(path: Path, document: dict, section: str) -> dict[str, dict]:
+# There are millions of these records, and none is in a cycle, so the garbage collector need not know of them.
+class _WithAttributes(Struct, kw_only=True, gc=False):
+    attributes: Any = None
+
+
+class Boxed(_WithAttributes, gc=False):
+    """What an annotation and a result both have."""
+
+    image_id: Id
+    category_id: Id
+    bbox: tuple[float, float, float, float]
+
+
+class Annotation(Boxed, gc=False):
+    iscrowd: int | bool | None = None
+    area: float | None = None
+    score: float | None = None
+    file_name: Any = None
+
+
+class ListedImage(Struct, gc=False):
+    id: Id
+    file_name: Any = None
+    width: Any = None
+    height: Any = None
+
+
+class Category(Struct):
+    id: Id
+    name: Any = None
+    supercategory: Any = None
+
+
+class Document(Struct):
+    images: list[ListedImage] | None = None
+    categories: list[Category] | None = None
+    annotations: list[Annotation] | None = None
+
+
+Listed = TypeVar("Listed", ListedImage, Category)
+
+
+def index_by_id(path: Path, records: list[Listed], section: str) -> dict[str, Listed]:
     """The records of `section` by their `id_key`. Some tools repeat a record for each of its uses."""
-    if not isinstance(document.get(section), list):
-        raise ValueError(f"{path} has no list of {section!r}; pass a COCO annotation file, such as instances.json")
-    records: dict[str, dict] = {}
-    for position, record in enumerate(document[section]):
-        with naming(f"{path}: {section}[{position}]"):
-            if records.setdefault(id_key(record["id"]), record) != record:
-                raise ValueError(f"the id {record['id']!r} stands twice; give each its own")
-    return records
+    indexed: dict[str, Listed] = {}
+    for position, record in enumerate(records):
+        if indexed.setdefault(id_key(record.id), record) != record:
+            raise ValueError(f"{path}: {section}[{position}]: the id {record.id!r} stands twice; give each its own")
+    return indexed
 
 
-def _look_up(table: dict[str, Value], record: dict, field: str, section: str) -> Value:
-    if id_key(record[field]) not in table:
-        raise ValueError(f"{field!r} is {record[field]!r}, which is not among the file's {section!r}")
-    return table[id_key(record[field])]
-
-
-def category_name(path: Path, category: dict) -> str:
-    name = "" if category.get("name") is None else str(category["name"]).strip()
+def category_name(path: Path, category: Category) -> str:
+    name = "" if category.name is None else str(category.name).strip()
     if not name:
-        raise ValueError(f"{path}: the category {category['id']!r} has no name; give it one")
+        raise ValueError(f"{path}: the category {category.id!r} has no name; give it one")
     return name
 
 
-def box_of(record: dict) -> list[float]:
-    """The `x1, y1, x2, y2` of an annotation or a result."""
-    box, attributes = corners(record["bbox"]), record.get("attributes")
-    return around_turned(box, attributes.get("rotation")) if isinstance(attributes, dict) else box
+def boxes_of(records: Sequence[Boxed], place: Place) -> np.ndarray:
+    """`[N, 4]` `x1, y1, x2, y2` of annotations or results."""
+    values = np.fromiter(chain.from_iterable([one.bbox for one in records]), float, 4 * len(records))
+    corners = to_corners(values.reshape(-1, 4), "xywh")
+    if (row := first_invalid(corners)) is not None:
+        raise ValueError(
+            f"{place(row)}: 'bbox' is {list(records[row].bbox)}; its numbers must be finite, and its width and height "
+            "not negative"
+        )
+    attributes = [one.attributes for one in records]
+    for row, own in enumerate(attributes if any(attributes) else ()):
+        if isinstance(own, dict) and own.get("rotation"):
+            with naming(place(row)):
+                corners[row] = around_turned(corners[row].tolist(), own["rotation"])
+    return corners
 
 
-def read_coco(path: Path, image_folder: Path) -> AnnotationFile:
-    """Every image of `path`, with any boxes and their `crowd`, `area` and `score`. The names keep their order."""
-    content = read_json(path)
-    document = content if isinstance(content, dict) else {}
-    listed, categories = index_by_id(path, document, "images"), index_by_id(path, document, "categories")
-    id_of_name = {category_name(path, category): category["id"] for category in categories.values()}
-    class_of_name = {name: index for index, name in enumerate(id_of_name)}
+def _positions(ids: list[Id], listed: Mapping[str, object], field: str, section: str, place: Place) -> np.ndarray:
+    position_of_key = {key: position for position, key in enumerate(listed)}
+    position_of_id = {value: position_of_key.get(id_key(value), -1) for value in set(ids)}
+    positions = np.fromiter(map(position_of_id.__getitem__, ids), np.int64, len(ids))
+    if (positions < 0).any():
+        row = int(positions.argmin())
+        raise ValueError(f"{place(row)}: {field!r} is {ids[row]!r}, which is not among the file's {section!r}")
+    return positions
 
-    images: dict[str, AnnotatedImage] = {}
+
+def _find_images(path: Path, images: list[ListedImage], image_folder: Path) -> tuple[list[Path], list]:
+    """The file and the stated size of each."""
     id_of_file: dict[Path, Id] = {}
-    folder = ImageFolder(image_folder)
-    for key, image in listed.items():
-        with naming(place := f"{path}: image {image['id']!r}"):
-            file = folder.find(str(image["file_name"]))
-            if file in id_of_file:
+    folder, sizes = ImageFolder(image_folder), []
+    with naming(lambda: f"{path}: image {image.id!r}"):
+        for image in images:
+            if image.file_name is None:
+                raise KeyError("file_name")
+            file = folder.find(str(image.file_name))
+            if id_of_file.setdefault(file, image.id) != image.id:
                 raise ValueError(f"image {id_of_file[file]!r} is {file.name} too; list each file once")
-            id_of_file[file] = image["id"]
-            size = as_stated_size(image.get("width"), image.get("height"))
-            images[key] = AnnotatedImage(file, size, [], [], {"crowd": [], "area": [], "score": []}, place)
+            sizes.append(as_stated_size(image.width, image.height))
+    return list(id_of_file), sizes
 
-    for position, record in enumerate(document.get("annotations") or []):
-        with naming(f"{path}: annotations[{position}]"):
-            category = _look_up(categories, record, "category_id", "categories")
-            # Some tools list a name twice, once as an unused parent. Results need the id that is in use.
-            name = category_name(path, category)
-            id_of_name[name], box = category["id"], box_of(record)
-            owner = _look_up(images, record, "image_id", "images")
-            owner.boxes.append(box)
-            owner.fields["score"].append(1.0 if record.get("score") is None else float(record["score"]))
-            owner.classes.append(class_of_name[name])
-            owner.fields["crowd"].append(int(record.get("iscrowd") or 0))
-            area = float(record.get("area") or 0)  # An object whose area is not positive would be in no score.
-            owner.fields["area"].append(area if area > 0 else (box[2] - box[0]) * (box[3] - box[1]))
-    return AnnotationFile([*images.values()], [*id_of_name], [*id_of_file.values()], [*id_of_name.values()])
+
+def _fields_of(records: list[Annotation], corners: np.ndarray) -> dict[str, np.ndarray]:
+    areas = np.array([one.area for one in records], float)  # An object whose area is not positive is in no score.
+    return {
+        "crowd": np.array([bool(one.iscrowd) for one in records], bool),
+        "area": np.where(areas > 0, areas, (corners[:, 2:] - corners[:, :2]).prod(1)),
+        "score": np.array([1.0 if one.score is None else one.score for one in records]),
+    }
+
+
+def read_coco(path: Path, image_folder: Path, keeps_parents: bool = True) -> AnnotationFile:
+    """Every image of `path`, with any boxes and their `crowd`, `area` and `score`. The names keep their order.
+
+    Without `keeps_parents`, a category that is only the `supercategory` of others is no class.
+    """
+    document = read_json(path, Document | list[Any])
+    for section in ("images", "categories"):
+        if getattr(document, section, None) is None:
+            raise ValueError(f"{path} has no list of {section!r}; pass a COCO annotation file, such as instances.json")
+    images, records = index_by_id(path, document.images, "images"), document.annotations or []
+    categories = index_by_id(path, document.categories, "categories")
+    files, sizes = _find_images(path, [*images.values()], image_folder)
+
+    def place(row: int) -> str:
+        return f"{path}: annotations[{row}]"
+
+    kinds = _positions([one.category_id for one in records], categories, "category_id", "categories", place)
+    owners = _positions([one.image_id for one in records], images, "image_id", "images", place)
+    listed, corners = [*categories.values()], boxes_of(records, place)
+    names, used = [category_name(path, category) for category in listed], np.unique(kinds).tolist()
+    parents = [] if keeps_parents else [one.supercategory for one in listed if one.supercategory != one.name]
+    id_of_name = {name: one.id for kind, (name, one) in enumerate(zip(names, listed)) if name not in parents}
+    # Some tools list a name twice, once as an unused parent. Results need the id that is in use.
+    id_of_name |= {names[kind]: listed[kind].id for kind in used}
+    class_of_name = {name: index for index, name in enumerate(id_of_name)}
+    classes = np.array([class_of_name.get(name, -1) for name in names], np.int64)[kinds]
+    ids = [image.id for image in images.values()], [*id_of_name.values()]
+    return AnnotationFile(files, sizes, corners, owners, classes, [*id_of_name], _fields_of(records, corners), *ids)

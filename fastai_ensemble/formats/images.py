@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 from ..geometry import Size
 from ..views import SingleView
 from .depth import PixelRange, own_range, to_8_bits
+from .jpeg import plain_jpeg_size
 from .paths import File
 
 # The view that turns a stored image upright, for each EXIF orientation.
@@ -78,6 +79,8 @@ def _is_deep_grey(image: Image.Image) -> bool:
 
 def read_header(path: File) -> Header:
     """The header of an image file. Its orientation, in EXIF or XMP, is the one that `open_upright` applies."""
+    if size := plain_jpeg_size(path):
+        return Header(size, None, False)
     with _opened(path) as (image, file):
         size, is_deep = image.size, _is_deep_grey(image) or has_deep_colour(image)
         if isinstance(image, TiffImagePlugin.TiffImageFile):  # Pillow gives a TIFF's size already turned.

@@ -7,6 +7,10 @@ from itertools import takewhile
 from pathlib import Path
 
 File = str | os.PathLike[str]
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"),
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".tga", ".avif", ".heic", ".heif"),
+)
 
 
 def as_posix(file: File) -> str:
@@ -73,8 +77,8 @@ class FileIndex:
         return found
 
 
-def files_under(folder: Path) -> list[Path]:
-    """The files in `folder` and its subfolders, relative to it and sorted, less the hidden ones."""
+def files_under(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """The files with these suffixes in `folder` and its subfolders, relative to it and sorted, less the hidden ones."""
     if not folder.is_dir():
         raise FileNotFoundError(f"the folder {folder} does not exist")
     files, seen = [], set()
@@ -82,6 +86,11 @@ def files_under(folder: Path) -> list[Path]:
         seen.add(os.path.realpath(parent))
         unseen = (name for name in folders if os.path.realpath(os.path.join(parent, name)) not in seen)
         folders[:] = [name for name in unseen if not name.startswith((".", "__MACOSX"))]
-        inner = Path(parent).relative_to(folder)
-        files += [inner / name for name in names if not name.startswith(".")]
-    return sorted(files)
+        inner = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        files += [inner + name for name in names if name.lower().endswith(suffixes) and not name.startswith(".")]
+    return sorted(files, key=lambda file: file.split("/"))
+
+
+def images_under(folder: Path) -> list[str]:
+    """`files_under` for images."""
+    return files_under(folder, IMAGE_SUFFIXES)

@@ -6,25 +6,22 @@ single box has no record, and holds that object alone.
 """
 
 import json
-import os
-import re
-import shutil
-import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, NotRequired, TypedDict, cast
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
+import msgspec
 import numpy as np
 
 from ..geometry import Size
 from .annotations import as_stated_size
-from .coco import box_of, category_name, index_by_id
+from .boxes import check_scores, from_corners
+from .coco import Boxed, Document, boxes_of, category_name, index_by_id
 from .json_files import Id, id_key, naming, read_json
+from .writing import write_whole
 
 KEY, VERSION = "fastai_ensemble", 2
-_RECORDS_PER_PIECE = 500
-_NAMES_A_FORMAT = re.compile(r"\.[a-z][a-z0-9]*")
+_RECORDS_PER_PIECE = 20_000
 
 
 class Metadata(TypedDict):
@@ -66,6 +63,20 @@ class Results(NamedTuple):
     """The stated size of each image id, in such a document."""
     positions: list[int] | None = None
     """Each record's image, where the set holds one id twice."""
+    are_upright: bool = False
+    """Whether the format itself says that boxes are on the upright picture."""
+
+
+class _Record(Boxed, omit_defaults=True, gc=False):
+    score: float
+    file_name: Any = None
+    position: int | None = None
+    fields: Any = None
+    fastai_ensemble: Any = None
+
+
+class _Document(Document):
+    fastai_ensemble: Any = None
 
 
 def _as_json(value: object) -> object:
@@ -74,115 +85,85 @@ def _as_json(value: object) -> object:
     raise TypeError(f"the id {value!r} cannot be saved; ids are numbers or text")
 
 
-def _write_whole(path: Path, pieces: Iterable[str]) -> None:
-    """Write beside the file and rename, so that it is either the old one or the new."""
-    path = path.resolve()
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("x", encoding="utf-8") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+def _encoded(value: object) -> msgspec.Raw:
+    """In ASCII, since pycocotools opens a file in the system's own encoding."""
+    return msgspec.Raw(json.dumps(value, separators=(",", ":"), allow_nan=False, default=_as_json))
 
 
-def _as_text(results: Results) -> Iterator[str]:
-    """The file, a few records at a time: a dict for every box at once would keep the garbage collector busy."""
-    dumps = partial(json.dumps, separators=(",", ":"), allow_nan=False, default=_as_json)
+def _as_bytes(results: Results) -> Iterator[bytes]:
+    """The file, some records at a time."""
     layouts = {name: [one.dtype.name, *one.shape[1:]] for name, one in results.fields.items()}
-    entry = {KEY: {"version": VERSION} | dict(results.metadata or ()) | ({"fields": layouts} if layouts else {})}
+    entry = {"version": VERSION} | dict(results.metadata or ()) | ({"fields": layouts} if layouts else {})
+    ids: dict[Id, Any] = {value: _encoded(value) for value in {*results.image_ids, *results.category_ids}}
+    names = {value: _encoded(name) for value, name in results.file_names.items() if name}
     for start in range(0, len(results.boxes), _RECORDS_PER_PIECE):
         rows = slice(start, start + _RECORDS_PER_PIECE)
-        boxes = results.boxes[rows].astype(np.float64)
-        boxes[:, 2:] -= boxes[:, :2]
-        values = zip(results.image_ids[rows], results.category_ids[rows], boxes.tolist(), results.scores[rows].tolist())
-        records = [
-            {"image_id": image, "category_id": category, "bbox": box, "score": score}
-            for image, category, box, score in values
-        ]
-        for record in records if results.file_names else ():
-            if name := results.file_names.get(record["image_id"]):
-                record["file_name"] = name
+        boxes = zip(*from_corners(results.boxes[rows], "xywh").T.tolist())
+        values = zip(results.image_ids[rows], results.category_ids[rows], boxes, results.scores[rows].tolist())
+        records = [_Record(ids[image], ids[kind], box, score, names.get(image)) for image, kind, box, score in values]
         for record, position in zip(records, (results.positions or [])[rows]):
-            record["position"] = position
+            record.position = position
         for record, *own in zip(records, *(one[rows].tolist() for one in results.fields.values())) if layouts else ():
-            record["fields"] = dict(zip(layouts, own))
-        records[0] |= {} if start else entry
-        yield ("," if start else "[") + dumps(records)[1:-1]
-    yield "]" if len(results.boxes) else dumps(entry)
+            record.fields = _encoded(dict(zip(layouts, own)))
+        records[0].fastai_ensemble = None if start else _encoded(entry)
+        yield (b"," if start else b"[") + msgspec.json.encode(records)[1:-1]
+    yield b"]" if len(results.boxes) else bytes(_encoded({KEY: entry}))
 
 
 def write_results(results: Results, path: Path) -> None:
     """Write `results`. If that fails, the old file stays whole."""
-    if path.suffix.lower() != ".json" and _NAMES_A_FORMAT.fullmatch(path.suffix.lower()):
-        raise ValueError(
-            f"`save` writes JSON, which {path.name} would not be taken for; end the name in .json, or write a table "
-            "with `to_dataframe().to_csv(path)`"
-        )
     for name, values in results.fields.items():
         if not np.isfinite(values).all():
             raise ValueError(f"the field {name!r} holds NaN or infinity, which JSON cannot; replace them first")
-    _write_whole(path, _as_text(results))
+    write_whole(path, _as_bytes(results))
 
 
-def _read_records(path: Path, records: list) -> Results:
-    image_ids, category_ids, scores = [], [], []
-    boxes: list[float] = []
-    file_names: dict[Id, str] = {}
-    position = 0
-    with naming(lambda: f"{path}: record {position}"):
-        for position, record in enumerate(records):  # noqa: B007
-            if not isinstance(record, dict):
-                raise ValueError(f"it is {record!r}, and must be an object with image_id, category_id, bbox and score")
-            score = float(record["score"])
-            if not 0 <= score <= 1:
-                raise ValueError(f"'score' is {record['score']!r}, and must lie in [0, 1]")
-            image, category = record["image_id"], record["category_id"]
-            if type(image) not in (int, str) or type(category) is not int:
-                id_key(image), id_key(category)
-            if (name := record.get("file_name")) and file_names.setdefault(image, str(name)) != str(name):
-                raise ValueError(
-                    f"its 'image_id' {image!r} is {name!r} here, and {file_names[image]!r} in an earlier record"
-                )
-            image_ids.append(image)
-            category_ids.append(category)
-            boxes += box_of(record)
-            scores.append(score)
-    arrays = np.array(boxes, np.float64).reshape(-1, 4), np.array(scores, np.float32)
-    return Results(image_ids, category_ids, *arrays, {}, None, file_names)
+def _file_names(path: Path, records: Sequence[_Record], image_ids: list[Id]) -> dict[Id, str]:
+    names, file_names = [record.file_name for record in records], dict[Id, str]()
+    for position, (image, name) in enumerate(zip(image_ids, names) if any(names) else ()):
+        if name and file_names.setdefault(image, str(name)) != str(name):
+            raise ValueError(
+                f"{path}: record {position}: its 'image_id' {image!r} is {name!r} here, and {file_names[image]!r} in "
+                "an earlier record"
+            )
+    return file_names
 
 
-def _read_field(path: Path, records: list, name: str, layout: list) -> np.ndarray:
+def _read_records(path: Path, records: Sequence[_Record]) -> Results:
+    image_ids, category_ids = [one.image_id for one in records], [one.category_id for one in records]
+    scores = np.array([one.score for one in records], float)
+    check_scores(scores, lambda row: f"{path}: record {row}")
+    boxes = boxes_of(records, lambda row: f"{path}: record {row}")
+    file_names = _file_names(path, records, image_ids)
+    return Results(image_ids, category_ids, boxes, scores.astype(np.float32), {}, None, file_names)
+
+
+def _read_field(path: Path, records: Sequence[_Record], name: str, layout: list) -> np.ndarray:
     with naming(f"{path}: the field {name!r} of a record"):
         dtype, shape = np.dtype(layout[0]), (len(records), *layout[1:])
         if dtype.kind not in "biuf":
             raise ValueError(f"its type is {dtype}, and must be a number's")
-        return np.array([record["fields"][name] for record in records], dtype).reshape(shape)
+        return np.array([(record.fields or {})[name] for record in records], dtype).reshape(shape)
 
 
-def _read_document(path: Path, document: dict) -> Results:
+def _read_document(path: Path, document: Document) -> Results:
     """A whole COCO document whose annotations have scores."""
-    records = document.get("annotations")
-    if not isinstance(records, list) or (records and not any(isinstance(r, dict) and "score" in r for r in records)):
+    annotations = document.annotations
+    if annotations is None or (annotations and all(one.score is None for one in annotations)):
         raise ValueError(
             f"{path} holds no scored boxes; an annotation file is read by `DetectionDataLoaders.from_coco`"
         )
-    images, categories = (
-        index_by_id(path, document, section) if section in document else {} for section in ("images", "categories")
-    )
-    results = _read_records(path, records)
-    ids = {*results.image_ids, *(image["id"] for image in images.values())}  # 7 in one list may be '7' in the other.
-    file_names = {own: str(name) for own in ids if (name := images.get(id_key(own), {}).get("file_name"))}
-    class_names = {category["id"]: category_name(path, category) for category in categories.values()}
+    if (unscored := next((row for row, one in enumerate(annotations) if one.score is None), None)) is not None:
+        raise ValueError(f"{path}: record {unscored} lacks 'score'")
+    images = index_by_id(path, document.images or [], "images")
+    categories = index_by_id(path, document.categories or [], "categories")
+    results = _read_records(path, cast(list[_Record], annotations))
+    ids = {*results.image_ids, *(image.id for image in images.values())}  # 7 in one list may be '7' in the other.
+    listed = {own: images[id_key(own)] for own in ids if id_key(own) in images}
+    file_names = {own: str(image.file_name) for own, image in listed.items() if image.file_name}
+    class_names = {category.id: category_name(path, category) for category in categories.values()}
     with naming(f"{path}: the size of an image"):
-        stated = {key: as_stated_size(image.get("width"), image.get("height")) for key, image in images.items()}
-    sizes = {own: size for own in ids if (size := stated.get(id_key(own)))}
+        sizes = {own: size for own, image in listed.items() if (size := as_stated_size(image.width, image.height))}
     return results._replace(file_names={**results.file_names, **file_names}, class_names=class_names, sizes=sizes)
 
 
@@ -201,17 +182,19 @@ def _as_current(entry: dict) -> dict:
 
 def read_results(path: Path) -> Results:
     """The records in `path`, and our metadata if it has any."""
-    document = read_json(path)
-    if not isinstance(document, list) and not (isinstance(document, dict) and KEY in document):
-        return _read_document(path, document if isinstance(document, dict) else {})
+    document = read_json(path, list[_Record] | _Document)
+    if isinstance(document, _Document) and document.fastai_ensemble is None:
+        return _read_document(path, document)
     records, holders = (document, document) if isinstance(document, list) else ([], [document])
-    entries = [holder[KEY] for holder in holders if isinstance(holder, dict) and KEY in holder]
+    entries = [holder.fastai_ensemble for holder in holders if holder.fastai_ensemble is not None]
     results = _read_records(path, records)
     if len(entries) != 1:  # Another framework's file, or several of ours joined.
         return results
     with naming(f"{path}: the entry {KEY!r}"):
         entry = _as_current(entries[0])
         layouts = dict(entry.get("fields", {}))
-        positions = [int(record["position"]) for record in records] if records and "position" in records[0] else None
+        positions = (
+            [int(record.position) for record in records] if records and records[0].position is not None else None
+        )
     fields = {name: _read_field(path, records, name, layout) for name, layout in layouts.items()}
     return results._replace(fields=fields, metadata=cast(Metadata, entry), positions=positions)

@@ -4,7 +4,11 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
-from .annotations import AnnotatedImage, AnnotationFile, ImageFolder, around_turned, as_stated_size
+import numpy as np
+
+from .annotations import AnnotationFile, as_stated_size
+from .boxes import around_turned, check_corners
+from .folders import ImageFolder
 from .json_files import naming
 from .paths import files_under
 
@@ -38,27 +42,26 @@ def _box_of(element: ElementTree.Element) -> list[float]:
 
 def read_voc(xml_folder: Path, image_folder: Path) -> AnnotationFile:
     """The image of every XML file in `xml_folder` and its subfolders, with or without boxes. The names are sorted."""
-    paths, folder = (
-        [file for file in files_under(xml_folder) if file.suffix.lower() == ".xml"],
-        ImageFolder(image_folder),
-    )
+    paths, folder = [*map(Path, files_under(xml_folder, (".xml",)))], ImageFolder(image_folder)
     if not paths:
         raise ValueError(f"`xml_folder` is {xml_folder}, which holds no .xml file")
 
-    images: dict[Path, tuple[AnnotatedImage, list[str]]] = {}
-    for path in paths:
-        with naming(place := str(xml_folder / path)):
+    xml_of_file: dict[Path, Path] = {}
+    sizes, boxes, owners, labels = [], [], [], []
+    for image, path in enumerate(paths):
+        with naming(str(xml_folder / path)):
             root = _parse(xml_folder / path)
             # People rename an image and its XML together, and leave <filename> as it was.
             file = folder.twin_of(path) or folder.find(str(path.parent / _text(root, "filename")))
-            if file in images:
-                raise ValueError(f"{images[file][0].place} describes {file.name} too; keep one file per image")
-            objects = root.findall("object") + root.findall("objects/object")  # Not `iter`: parts have boxes too.
-            size = as_stated_size(*((root.findtext(f"size/{side}") or "").strip() for side in ("width", "height")))
-            image = AnnotatedImage(file, size, [_box_of(one) for one in objects], [], {}, place)
-            images[file] = image, [_text(one, "name") for one in objects]
-
-    names = sorted({name for _, own in images.values() for name in own})
-    class_of_name = {name: index for index, name in enumerate(names)}
-    annotated = [image._replace(classes=[class_of_name[name] for name in own]) for image, own in images.values()]
-    return AnnotationFile(annotated, names)
+            if xml_of_file.setdefault(file, path) != path:
+                raise ValueError(f"{xml_folder / xml_of_file[file]} describes {file.name} too; keep one file per image")
+            sides = ((root.findtext(f"size/{side}") or "").strip() for side in ("width", "height"))
+            sizes.append(as_stated_size(*sides))
+            for one in root.findall("object") + root.findall("objects/object"):  # Not `iter`: parts have boxes too.
+                boxes.append(_box_of(one))
+                labels.append(_text(one, "name"))
+                owners.append(image)
+    names, classes = np.unique(np.array(labels, str), return_inverse=True)
+    corners = np.array(boxes).reshape(-1, 4)
+    check_corners(corners, lambda row: str(xml_folder / paths[owners[row]]))
+    return AnnotationFile([*xml_of_file], sizes, corners, np.array(owners, int), classes, names.tolist())

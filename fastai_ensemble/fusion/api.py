@@ -15,7 +15,7 @@ from ..detections.single import Origin
 from ..detections.vocab import common_vocab
 from ..formats.json_files import naming
 from .fields import fused_fields
-from .options import Options, Settings, as_weights, make_options
+from .options import Options, Settings, as_weights, make_options, of_each_source
 from .viewing import Viewing, scales_of, viewing_of
 from .visibility import ALL_VISIBLE, of_classes
 
@@ -36,6 +36,8 @@ def fuse(
     class_agnostic: bool = False,
     max_boxes: int | None = None,
     score_scales: Iterable[float] | None = None,
+    min_score: float | None = None,
+    per_view: bool = False,
     **settings: Unpack[Settings],
 ) -> Source:
     """Merge what several views or models found: a list of `Detections` into one, or of `DetectionSet`s into one.
@@ -55,9 +57,11 @@ def fuse(
         class_agnostic: Whether boxes of different labels merge too, under the label of the best.
         max_boxes: Keep only this many of each image's best fused boxes.
         score_scales: What each source's scores are first multiplied by, if some are on another scale.
+        min_score: Fused boxes with a lower score are left out. `'soft_nms'` has 0.001 by default.
+        per_view: Whether `weights` and `score_scales` are one for each distinct view, in the order that they first
+            appear, and so serve any number of models that were run on those views.
         settings: The method's own. `'wbf'`: `reach`, `sharpness`, `strictness`, `doubt` and `decay`, as in
-            docs/fusion.md. `'wbf_paper'`: `conf_type` and `allows_overflow`. `'soft_nms'`: `sigma`, `linear` and
-            `min_score`.
+            docs/fusion.md. `'wbf_paper'`: `conf_type` and `allows_overflow`. `'soft_nms'`: `sigma` and `linear`.
     """
     if type(sources) is not list:
         _check_collection(sources)
@@ -72,11 +76,18 @@ def fuse(
             )
         if source.columns.scores is None and len(source.columns.boxes):
             raise ValueError(f"source {position} has no scores, as ground truth has none; fuse predictions")
-    own = {"iou_thr": iou_thr, **settings}
+    if per_view:
+        views = [source.view for source in listed]
+        weights, score_scales = (
+            of_each_source(weights, views, "weights"),
+            of_each_source(score_scales, views, "score_scales"),
+        )
+    own = {"iou_thr": iou_thr, **settings, **({"min_score": min_score} if method == "soft_nms" else {})}
     options = make_options(len(listed), method, weights, own, skip_box_thr, class_agnostic, max_boxes)
     if score_scales is not None:
         listed = list(map(_with_scaled_scores, listed, as_weights(score_scales, len(listed), "score_scales")))
-    return _fuse_sets(listed, options) if kind is DetectionSet else _fuse_image(listed, options)  # type: ignore[arg-type, return-value]
+    fused = _fuse_sets(listed, options) if kind is DetectionSet else _fuse_image(listed, options)  # type: ignore[arg-type]
+    return fused if min_score is None else fused.filter(min_score)  # type: ignore[return-value]
 
 
 def _check_collection(sources: object) -> None:
@@ -124,7 +135,7 @@ def _joint_region(regions: Sequence[np.ndarray | None], options: Options) -> np.
 
 
 def _fuse_image(sources: list[Detections], options: Options) -> Detections:
-    size, counts, has_regions, has_views = None, [], False, False
+    size, counts, has_regions, is_rescaled = None, [], False, False
     for position, source in enumerate(sources):
         if size is not None and source.size not in (None, size):
             raise ValueError(
@@ -132,7 +143,7 @@ def _fuse_image(sources: list[Detections], options: Options) -> Detections:
                 "detections of one image, in its own pixels"
             )
         size, has_regions = size or source.size, has_regions or source.region_array is not None
-        has_views = has_views or source.view is not None
+        is_rescaled = is_rescaled or (source.view is not None and source.view.scale != 1)
         counts.append(len(source.columns.boxes))
     vocab, (offsets, starts) = (
         common_vocab([source.vocab for source in sources], "source"),
@@ -143,9 +154,10 @@ def _fuse_image(sources: list[Detections], options: Options) -> Detections:
         scales = scales_of([source.view for source in sources], options.weights)
         return viewing_of(ALL_VISIBLE, [sources] if has_regions else None, [size], scales, options.weights)
 
-    columns, output = _fuse(sources, offsets, starts, vocab, options, viewing if has_regions or has_views else None)
+    columns, output = _fuse(sources, offsets, starts, vocab, options, viewing if has_regions or is_rescaled else None)
     region = _joint_region([source.region_array for source in sources], options) if has_regions else None
-    return Detections.wrap(columns, size, region, vocab, Origin(output.links, counts, output.weights))
+    origin = Origin(output.links, counts, output.weights)
+    return Detections.wrap(columns, size, region, vocab, origin, None, None, sources[0].photo)
 
 
 @dataclass(frozen=True)

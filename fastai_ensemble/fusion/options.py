@@ -1,13 +1,14 @@
 """The settings of fusion: their defaults for each method, and their limits."""
 
 import math
-from collections.abc import Iterable, Mapping
-from numbers import Integral, Real
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from ..detections.checks import as_array
+from ..detections.checks import NO_CAP, as_array, as_cap
+from ..views import SingleView
 
 AVG, MAX, BOX_AND_MODEL_AVG, ABSENT_MODEL_AWARE_AVG, RESCALED_MAX = range(5)
 CONF_TYPES = {
@@ -25,7 +26,6 @@ METHODS: dict[str, dict[str, float]] = {
 }
 """Each method's own settings, with their defaults as the kernels take them."""
 _LIMITS = {"sharpness": (0, 32), "strictness": (0, 32), "decay": (0, 100), "sigma": (1e-9, math.inf)}
-_NO_CAP = 2**62
 
 
 class Settings(TypedDict, total=False):
@@ -40,7 +40,6 @@ class Settings(TypedDict, total=False):
     allows_overflow: bool
     linear: bool
     sigma: float
-    min_score: float
 
 
 class OptionsBeyondWeights(Settings, total=False):
@@ -49,6 +48,7 @@ class OptionsBeyondWeights(Settings, total=False):
     skip_box_thr: float
     class_agnostic: bool
     max_boxes: int | None
+    min_score: float | None
 
 
 class FuseOptions(OptionsBeyondWeights, total=False):
@@ -56,6 +56,7 @@ class FuseOptions(OptionsBeyondWeights, total=False):
 
     weights: Iterable[float] | None
     score_scales: Iterable[float] | None
+    per_view: bool
 
 
 class Options(NamedTuple):
@@ -120,12 +121,16 @@ def as_weights(weights: Iterable[float] | None, n_sources: int, name: str = "wei
     return values
 
 
-def _cap(max_boxes: int) -> int:
-    if isinstance(max_boxes, bool) or not isinstance(max_boxes, Integral):
-        raise TypeError(f"`max_boxes` is {max_boxes!r}; pass a whole number, or None for no cap")
-    if max_boxes < 0:
-        raise ValueError(f"`max_boxes` is {max_boxes}; pass a number from 0 up, or None for no cap")
-    return min(int(max_boxes), _NO_CAP)
+def of_each_source(
+    values: Iterable[float] | None, views: Sequence[SingleView | None], name: str
+) -> Iterable[float] | None:
+    """`values`, which are one for each distinct view, for sources with these `views`. Any others stay as they are."""
+    distinct = list(dict.fromkeys(views))
+    listed = None if values is None else list(values)
+    if listed is None or None in distinct or len(listed) != len(distinct):
+        return listed
+    of_view = dict(zip(distinct, as_weights(listed, len(distinct), name)))
+    return [of_view[view] for view in views]
 
 
 def check_options(
@@ -136,9 +141,12 @@ def check_options(
     class_agnostic: bool = False,
     max_boxes: int | None = None,
     score_scales: Iterable[float] | None = None,
+    min_score: float | None = None,
+    per_view: bool = False,
     **settings: object,
 ) -> Options:
     """The arguments of `fuse`, checked."""
+    _number("min_score", 0.0 if min_score is None else min_score), _flag("per_view", per_view)
     as_weights(score_scales, n_sources, "score_scales")
     return make_options(n_sources, method, weights, settings, skip_box_thr, class_agnostic, max_boxes)
 
@@ -164,7 +172,7 @@ def make_options(
         np.array(values if heaviest == 1 else [value / heaviest for value in values]),
         _number("skip_box_thr", skip_box_thr),
         class_agnostic is not False and _flag("class_agnostic", class_agnostic),
-        _NO_CAP if max_boxes is None else _cap(max_boxes),
+        NO_CAP if max_boxes is None else as_cap(max_boxes),
         _settings(method, settings),
         method == "wbf" and values.count(0) == n_sources - 1,
         is_lenient,

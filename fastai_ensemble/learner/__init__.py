@@ -5,10 +5,12 @@ from . import patches as patches
 from .detection import DetectionLearner, detection_learner
 from .ensemble import ensemble_preds, ensemble_wbf, oof_preds
 from .metric import MeanAP
+from .report import DetectionReport
 from .validation import WBFCallback
 
 __all__ = [
     "DetectionLearner",
+    "DetectionReport",
     "MeanAP",
     "WBFCallback",
     "detection_learner",

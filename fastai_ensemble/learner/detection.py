@@ -3,25 +3,34 @@
 import os
 import random
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
 import pandas as pd
+import torch
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
+from fastai.torch_core import default_device
 from fastcore.basics import PrettyString
 from fastcore.foundation import L
 from fastcore.meta import delegates
-from torch import nn
+from torch import Tensor, nn
 
-from ..adapters import Classes, Decode, Preprocessing, Stats, adapt
-from ..adapters.classes import as_classes
+from ..adapters import Classes, Decode, Preprocessing, Stats, adapt, as_module
+from ..adapters.classes import NO_CLASS, as_classes, names_of
+from ..adapters.exported import ExportedDetector
 from ..adapters.spec import IMAGENET, UNNORMALISED
 from ..adapters.transformers import TransformersDetector
+from ..data import DetectionDataLoaders
 from ..data.internals import Loader
 from ..data.items import Item, Items
 from ..data.labelling import vocab_in
 from ..data.reading import check_depth
-from ..detections import Detections, mean_ap
+from ..detections import Detections, checks, mean_ap
+from ..detections.vocab import first_class
+from ..formats.json_files import naming
+from ..geometry import Size
 from .inference import DetectorSettings, Inference, Predictions, detector_of
 from .runs import Errors
 from .training import DetectionCallback, backbone_and_head, model_loss
@@ -94,6 +103,8 @@ class DetectionLearner(Learner):
 
     def predict(self, item: Item) -> Detections:
         """The detections in one file, PIL image or array, in its own pixels and sorted by score."""
+        if isinstance(item, str | os.PathLike) and os.path.isdir(item):
+            raise ValueError(f"`item` is the folder {item}; for all its images, call `get_preds(items=...)`")
         (preds,), _ = Inference(self, items=[item]).sources_of([0])
         return preds[0]
 
@@ -108,35 +119,73 @@ class DetectionLearner(Learner):
         preds.show(targs, max_n=max_n, **kwargs)
 
 
+def _loaders_without_data(model: nn.Module, classes: Classes | None) -> DataLoaders:
+    detector = adapt(model, None, decode=lambda *_: [], classes=classes)
+    if not (names := detector.names or names_of(model) or detector.own_names()):
+        raise ValueError(
+            "with no `dls`, the classes are the model's, and it names none; pass `classes=` with a name for each "
+            "of its outputs, such as torchvision's `weights.meta['categories']`"
+        )
+    # What is not an ordinary module cannot be moved, and gets its images on the CPU or where its weights are.
+    device = torch.device("cpu") if isinstance(detector, ExportedDetector) else default_device()
+    return DetectionDataLoaders.for_classes(
+        [name for name in dict.fromkeys(names) if name not in NO_CLASS], device=device
+    )
+
+
+def _make_ready(model: nn.Module, vocab: list[str] | None, new_head: bool, may_replace_head: bool) -> None:
+    detector, names = adapt(model, None, decode=lambda *_: []), (vocab or [])[first_class(vocab) :]
+    detector.before_training()
+    if new_head:
+        detector.replace_head(names)
+    elif names and may_replace_head and detector.needs_new_head(names):
+        detector.replace_head(names)
+        text = f"the model's classes have no names and are not the vocab's {len(names)}, so it has a new head to train"
+        warnings.warn(text, stacklevel=3)
+
+
+def _as_fixed_size(fixed_size: bool | int | Size) -> bool | Size:
+    if isinstance(fixed_size, bool | np.bool_):
+        return bool(fixed_size)
+    with naming("`fixed_size`"):
+        return checks.as_size(np.broadcast_to(fixed_size, 2))
+
+
 @delegates(Learner.__init__)
 def detection_learner(
-    dls: DataLoaders,
-    model: nn.Module,
+    dls: DataLoaders | None,
+    model: nn.Module | Callable[[Tensor], object],
     classes: Classes | None = None,
     decode: Decode | None = None,
     stats: Stats | None = None,
     stride: int | None = None,
-    fixed_size: bool = False,
+    fixed_size: bool | int | Size = False,
     processor: object | None = None,
+    new_head: bool = False,
     **kwargs: Any,
 ) -> DetectionLearner:
-    """Build a learner that trains, validates and predicts with a torchvision or transformers detector.
+    """Build a learner that trains, validates and predicts with a torchvision, transformers or YOLO detector.
 
     The model gets the size and the normalisation that it was built for, unless the loader's transforms resize.
 
     Args:
         dls: Images, boxes and labels, as `DetectionDataLoaders` or a `DataBlock` with `n_inp=1` gives them.
-        model: The detector. Any other that `tta_wbf` understands predicts too, and trains with a `loss_func`.
+            `None` makes a learner that only predicts, for the model's own classes or for `classes`.
+        model: The detector. Any other module that `tta_wbf` understands predicts too, and trains with a `loss_func`.
+            TorchScript and plain functions of `[B, 3, H, W]` images predict.
         classes: The names of the model's outputs, to match a pretrained head to the vocab by name, such as
             torchvision's `weights.meta['categories']`. For a model that brings its own, a dict that renames some of
             them: `{'tv': 'tvmonitor'}`.
         decode: For a model whose output is not understood: `decode(output, images)` gives a list of `Detections`.
         stats: The `(mean, std)` that the model's input is normalised by, if not its own.
         stride: Pad the input to a multiple of this. By default the family or a probe tells.
-        fixed_size: Give the model the loader's own size alone.
+        fixed_size: Give the model the loader's own size alone; or, with a number or `(width, height)`, that size.
         processor: The image processor of a transformers model, if not the one that was saved with its checkpoint.
+        new_head: Give a YOLO a head for the vocab's classes, in place, to train it on those.
         kwargs: Passed to `Learner`. The default `splitter` parts the backbone from the rest.
     """
+    model, classes = as_module(model), None if classes is None else as_classes(classes)
+    dls = _loaders_without_data(model, classes) if dls is None else dls
     if getattr(dls, "n_inp", 1) != 1:
         raise ValueError(f"`dls` has n_inp={dls.n_inp}, so its boxes count as input; pass `n_inp=1` to the `DataBlock`")
     if mean_ap in L(kwargs.get("metrics")):
@@ -147,10 +196,10 @@ def detection_learner(
     defaults = {"loss_func": model_loss, "splitter": backbone_and_head}
     options = {**kwargs, **{name: kwargs.get(name) or value for name, value in defaults.items()}}
     options["cbs"] = [DetectionCallback(), PlainDetections(), *L(kwargs.get("cbs"))]
+    _make_ready(model, vocab_in(dls), new_head, may_replace_head=classes is None and decode is None)
     learn = DetectionLearner(dls, model, **options)
-    classes = None if classes is None else as_classes(classes)
     learn.detector_settings = settings = DetectorSettings(
-        classes, decode, stats, stride, fixed_size, vocab=vocab_in(dls)
+        classes, decode, stats, stride, _as_fixed_size(fixed_size), vocab=vocab_in(dls)
     )
     detector = detector_of(learn)  # A head that does not fit the vocab is refused now, and not after an epoch.
     if processor is not None and not isinstance(detector, TransformersDetector):

@@ -10,6 +10,7 @@ from fastai.learner import Learner
 from fastcore.meta import delegates
 
 from ..data.contents import files_of, image_inputs, opens_files, opens_upright
+from ..data.internals import Loader, unsharded, with_dataset
 from ..data.items import Items, new_dataset
 from ..detections import DetectionSet
 from ..detections.alignment import common_catalog
@@ -17,11 +18,11 @@ from ..detections.catalog import Skipped
 from ..detections.vocab import BACKGROUND, joint_vocab
 from ..formats.images import read_header
 from ..fusion import FuseOptions, check_options, fuse
-from ..fusion.options import OptionsBeyondWeights, as_weights
+from ..fusion.options import OptionsBeyondWeights, as_weights, of_each_source
 from ..views import SingleView, ViewsLike, as_views
-from .folds import check_folds, check_unseen
+from .folds import check_folds, check_held_out, check_unseen
 from .inference import Inference, Predictions, Sources, fuse_or_keep
-from .runs import Errors
+from .runs import Errors, pick_data
 
 ViewsOfEach = ViewsLike | Sequence[ViewsLike]
 """The views for all learners, or a list with those of each."""
@@ -37,9 +38,9 @@ def _views_per_learner(learners: Sequence[Learner], views: ViewsOfEach) -> list[
     return [as_views(own) for own in views]
 
 
-def _check_one_frame(learners: Sequence[Learner], items: Items | None) -> None:
+def _check_one_frame(learners: Sequence[Learner], first: Loader, items: Items | None) -> None:
     """Refuse turned photos, if some learners see them upright and others as they are stored."""
-    datasets = [learn.dls[1].dataset for learn in learners]
+    datasets = [first.dataset, *(learn.dls[1].dataset for learn in learners[1:])]
     if len({opens_upright(dataset) for dataset in datasets if opens_files(dataset)}) < 2:
         return
     for file in files_of(datasets[0] if items is None else new_dataset(datasets[0], items)) or ():
@@ -77,23 +78,39 @@ def _joined(
     return [one.with_catalog(one.catalog.of_source(catalog)) for one in sources], targs
 
 
+def _first_loader(learners: Sequence[Learner], dl: Loader, items: Items | None) -> Loader:
+    """The first learner's own, with the images of `dl` if that is given: another learner may have made it."""
+    own = learners[0].dls[1]
+    if dl is None:
+        if items is None:
+            check_unseen(learners)
+        return own
+    if items is not None:
+        raise ValueError("both `items` and `dl` are given; pass one")
+    loader, dataset = pick_data(learners[0], 1, dl, None)
+    check_held_out(learners, dataset)
+    return with_dataset(unsharded(own), dataset) if opens_files(dataset) and opens_files(own.dataset) else loader
+
+
 def ensemble_preds(
-    learners: Sequence[Learner], items: Items | None = None, views: ViewsOfEach = None, errors: Errors = "raise"
+    learners: Sequence[Learner],
+    items: Items | None = None,
+    views: ViewsOfEach = None,
+    errors: Errors = "raise",
+    dl: Loader = None,
 ) -> Sources:
     """`tta_preds` for several learners: `(sources, targs)`, with a set for each view of each, all in one vocab.
 
     The arguments are those of `ensemble_wbf`.
     """
     per_learner = _views_per_learner(learners, views)
-    if items is None:
-        check_unseen(learners)
-    items = list(items) if isinstance(items, Iterator) else items
-    _check_one_frame(learners, items)
+    first, items = _first_loader(learners, dl, items), list(items) if isinstance(items, Iterator) else items
+    _check_one_frame(learners, first, items)
     runs: list[tuple[list[int], list[DetectionSet]]] = []
     skipped: dict[int, Skipped] = {}
     targs = None
     for learn, own_views in zip(learners, per_learner):
-        inference = Inference(learn, items=items, views=own_views)
+        inference = Inference(learn, dl=None if runs else first, items=items, views=own_views)
         outcome = inference.run.run_all(errors)
         sources, own_targs = inference.as_sets(outcome)
         targs = targs if runs else own_targs
@@ -101,7 +118,7 @@ def ensemble_preds(
         skipped = {index: one for (index, _), one in zip(outcome.skipped, sources[0].catalog.skipped)} | skipped
         outcome.deliver(([source for _, own in runs for source in own], targs))
         # The first learner's validation images stand for all, since the others may have split theirs otherwise.
-        items = image_inputs(learners[0].dls[1].dataset) if items is None else items
+        items = image_inputs(first.dataset) if items is None else items
     return _joined(runs, targs, tuple(skipped[index] for index in sorted(skipped)))
 
 
@@ -123,6 +140,16 @@ def oof_preds(learners: Sequence[Learner], views: ViewsLike = None, errors: Erro
     return sources, targs
 
 
+def _spread(
+    values: Iterable[float], per_learner: list[list[SingleView]], per_view: bool, name: str
+) -> tuple[list[float], bool]:
+    """`values` for each source, and whether they were given for each learner."""
+    listed, views = list(values), [view for own in per_learner for view in own]
+    if len(listed) == len(per_learner) and not (per_view and len(listed) == len(set(views))):
+        return [value for value, own in zip(as_weights(listed, len(listed), name), per_learner) for _ in own], True
+    return list(of_each_source(listed, views, name) or ()), False
+
+
 @delegates(fuse, but=["sources"])
 def ensemble_wbf(
     learners: Sequence[Learner],
@@ -131,6 +158,8 @@ def ensemble_wbf(
     weights: Iterable[float] | None = None,
     errors: Errors = "raise",
     score_scales: Iterable[float] | None = None,
+    dl: Loader = None,
+    per_view: bool = False,
     **kwargs: Unpack[OptionsBeyondWeights],
 ) -> Predictions:
     """`tta_wbf` for several learners, each through its own loader, as `(preds, targs)`.
@@ -142,21 +171,23 @@ def ensemble_wbf(
         items: The images. By default, the first learner's validation set, which gives `targs` too. That is refused if
             another learner trains on some of it, as another fold does.
         views: The views for all, or a list with a `Views` for each learner.
-        weights: One for each learner, divided among its views; or one for each source of `ensemble_preds`, as
-            `tune_fusion` gives them. By default the learners count equally.
+        weights: One for each learner, divided among its views; or one for each source of `ensemble_preds`; or one for
+            each view. By default the learners count equally.
         errors: As in `tta_wbf`. An image that one learner skips is left out for all. An error's `results` are unfused:
             `(sources, targs)`, in which the last learner's sources end where it stopped.
-        score_scales: As in `fuse`, with one for each learner or for each source.
+        score_scales: As in `fuse`, with one for each learner, source or view.
+        dl: A loader whose images to run on, with their truth if it has any.
+        per_view: Whether those two are for each view, even if there are as many learners. `tune_fusion` sets it.
         kwargs: The other options of `fuse`.
     """
     per_learner = _views_per_learner(learners, views)
-    counts = [len(own) for own in per_learner]
-    weights = [1.0] * len(counts) if weights is None else list(weights)
-    if len(weights) == len(counts):
-        weights = [weight / n for weight, n in zip(as_weights(weights, len(counts)), counts) for _ in range(n)]
-    scales = None if score_scales is None else list(score_scales)
-    if scales is not None and len(scales) == len(counts):
-        scales = [scale for scale, n in zip(scales, counts) for _ in range(n)]
+    if weights is None:
+        weights, are_of_learners = _spread([1.0] * len(learners), per_learner, False, "weights")
+    else:
+        weights, are_of_learners = _spread(weights, per_learner, per_view, "weights")
+    shares = [len(own) for own in per_learner for _ in own]
+    weights = [weight / n for weight, n in zip(weights, shares)] if are_of_learners else weights
+    scales = None if score_scales is None else _spread(score_scales, per_learner, per_view, "score_scales")[0]
     options: FuseOptions = {**kwargs, "weights": weights, "score_scales": scales}
-    check_options(sum(counts), **options)
-    return fuse_or_keep(*ensemble_preds(learners, items, per_learner, errors), options)
+    check_options(len(shares), **options)
+    return fuse_or_keep(*ensemble_preds(learners, items, per_learner, errors, dl), options)

@@ -10,7 +10,7 @@ from ..adapters import Decode
 from ..data.internals import Loader
 from ..detections import DetectionSet
 from ..tuning.plan import TTAPlan, candidate_views, find_plan
-from ..tuning.scoring import Scorer, check_metric
+from ..tuning.scoring import Metric, Scorer, check_metric
 from ..tuning.trials import MIN_IMAGES, check_images
 from ..views import MAX_VIEWS, SingleView, ViewsLike, as_views
 from .inference import Inference
@@ -30,8 +30,8 @@ def tta_find(
     ds_idx: int = 1,
     dl: Loader = None,
     views: ViewsLike = None,
-    metric: str = "map",
-    score_thr: float = 0.5,
+    metric: Metric = "map",
+    score_thr: float | None = None,
     max_images: int | None = 300,
     show_plot: bool = True,
     decode: Decode | None = None,
@@ -47,7 +47,7 @@ def tta_find(
         max_passes: The most forward passes that an image may take, on average.
         views: The candidates, besides the plain view. By default `Views()`, both other flips, and tiles where the
             model shrinks the images much.
-        metric: `'map'`, `'ap50'`, or `'f1'` of the boxes from `score_thr` up.
+        metric: As in `tune_fusion`, with `score_thr`.
         max_images: Of a larger set, this many images are drawn. `None` takes all.
         show_plot: Whether to plot the gain against the seconds.
         seed: That of the draw, and of the split into folds.

@@ -8,11 +8,15 @@ from collections.abc import Iterator, Sequence
 from fastai.learner import Learner
 
 from ..data.contents import files_of, items_of
+from ..data.internals import column_steps
 from ..formats.paths import File, name_of
 
 
 def _files(learn: Learner, ds_idx: int) -> list[File]:
-    dataset = getattr(learn.dls[ds_idx], "dataset", None)
+    return _files_in(getattr(learn.dls[ds_idx], "dataset", None))
+
+
+def _files_in(dataset: object) -> list[File]:
     return [file for file in files_of(dataset) or items_of(dataset) or () if isinstance(file, str | os.PathLike)]
 
 
@@ -48,6 +52,20 @@ def check_unseen(learners: Sequence[Learner]) -> None:
                 f"learner {position} trains on images of learner 0's validation set, such as {seen}, so a score on it "
                 "would be too good. Pass `items=` to run on other images; to score folds, take their out-of-fold "
                 "predictions from `oof_preds(learners)`; or give all the learners one split, with one `seed`"
+            )
+
+
+def check_held_out(learners: Sequence[Learner], dataset: object) -> None:
+    """Refuse to score on a labelled data set that some learners train on and others do not, as one fold's is."""
+    if len(column_steps(dataset)) == 1:
+        return
+    files = _files_in(dataset)
+    seen = [set(_shared(files, _files(learn, 0))) for learn in learners]
+    for position, own in enumerate(seen):
+        if leaked := own - set.intersection(*seen):
+            raise ValueError(
+                f"learner {position} trains on images of `dl`, such as {min(leaked, key=str)}, so a score on it "
+                "would be too good. To score folds, take the predictions of `oof_preds(learners)`"
             )
 
 

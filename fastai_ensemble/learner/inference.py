@@ -9,6 +9,7 @@ from fastai.learner import Learner
 from fastai.torch_core import get_model
 
 from ..adapters import Classes, Decode, Detector, InputSpec, Preprocessing, Stats, adapt
+from ..adapters.sizing import Sizing
 from ..data.contents import is_read_by_us
 from ..data.fitting import fit_loader
 from ..data.internals import Loader
@@ -19,6 +20,7 @@ from ..data.source import OpenedImages, scaler_of
 from ..detections import Detections, DetectionSet
 from ..detections.catalog import Catalog, Picked, Skipped
 from ..fusion import FuseOptions, fuse
+from ..geometry import Size
 from ..tta.boxes import BoxReducer, ViewBoxes
 from ..views import ViewsLike, as_views
 from .batches import normalizers_of
@@ -37,7 +39,7 @@ class DetectorSettings(NamedTuple):
     decode: Decode | None = None
     stats: Stats | None = None
     stride: int | None = None
-    fixed_size: bool = False
+    fixed_size: bool | Size = False
     preprocessing: Preprocessing | None = None
     """The model's own, as it was when the learner was made."""
     vocab: list[str] | None = None
@@ -75,11 +77,13 @@ def input_of(learn: Learner, detector: Detector, loader: Loader) -> InputSpec:
     if told is None:
         return replace(spec, stats=None)
     own = told.preprocessing or Preprocessing()
+    if isinstance(told.fixed_size, tuple):
+        spec = replace(spec, fixed_size=told.fixed_size, sizing=Sizing("fit", told.fixed_size), is_binding=True)
     return replace(
         spec,
         stats=told.stats or own.stats or spec.stats,
         stride=told.stride or spec.stride,
-        takes_loader_size_only=told.fixed_size,
+        takes_loader_size_only=bool(told.fixed_size),
         sizing=spec.sizing or (None if told.fixed_size else own.sizing),
     )
 

@@ -52,13 +52,13 @@ def tta_wbf(
     Args:
         ds_idx: The learner's loader to run on: 1 for validation, 0 for training (without its augmentation).
         dl: A loader to run on instead.
-        items: New images to run on instead: files, PIL images or arrays.
+        items: New images to run on instead: a folder, files, PIL images or arrays.
         views: A number of passes an image, a `Views`, or a list of `SingleView`s. The default is six: three scales,
             each plain and mirrored. 3 gains most of that in half the time.
         decode: For a model whose output is not understood: `decode(output, images)` gives a list of `Detections`.
         errors: `'skip'` leaves out images that cannot be read or give NaN, and lists them in `preds.skipped`. With
             `'raise'`, the error names the image, and its `results` hold `(preds, targs)` for those that were finished.
-        kwargs: The options of `fuse`. `weights` has one entry per view.
+        kwargs: The options of `fuse`. `weights` has one entry per view, and `min_score` drops faint boxes.
     """
     views = as_views(views)
     check_options(len(views), **kwargs)

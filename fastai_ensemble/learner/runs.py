@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, Literal, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from ..data.items import Items, new_dataset
 from ..data.source import LoaderSource, TruthReader
 from ..distributed import any_failure, failing_together, gather, own_shard, world_size
 from ..geometry import Size
-from ..tta import Finished, Reducer, Runner
+from ..tta import Finished, Passes, Reducer, run_views
 from ..views import SingleView
 from .batches import renormalizer
 
@@ -57,7 +58,8 @@ def pick_data(learn: Learner, ds_idx: int, dl: Loader, items: Items | None) -> t
         raise TypeError(f"`dl` is a {type(loader).__name__}; pass a `DataLoader`, such as `dls.test_dl(files)`")
     if items is None and not len(loader.dataset):
         raise ValueError(
-            "the loader is empty, as after `load_learner` or a split of very few images; pass the images as `items=`"
+            "the loader is empty, as without `dls`, after `load_learner` or in a split of very few images; "
+            "pass the images as `items=`"
         )
     return loader, loader.dataset if items is None else new_dataset(loader.dataset, items)
 
@@ -98,24 +100,21 @@ class LearnerRun(Generic[Output, Result, Truth]):
             return renormalize(images) if weights is None else renormalize(images).to(weights)
 
         self.source = LoaderSource(loader, dataset, truths, finish)
-        self.runner = Runner(adapter, spec, self.source, views, new_reducer)
+        self.new_passes, self.new_reducer = partial(Passes, adapter, spec, self.source, views), new_reducer
 
     def _autocast(self) -> AbstractContextManager[object]:
-        """What `MixedPrecision` would enter on CUDA, and the same on a CPU for bf16."""
-        dtype = autocast_dtype(self.learn)
-        applies = dtype is not None and (
-            self.device_type == "cuda" or (self.device_type, dtype) == ("cpu", torch.bfloat16)
-        )
-        return torch.autocast(self.device_type, dtype) if applies else nullcontext()
+        dtype = autocast_dtype(self.learn, self.device_type)
+        return nullcontext() if dtype is None else torch.autocast(self.device_type, dtype)
 
     def _run(self, indices: Sequence[int], errors: Errors, is_whole_run: bool) -> Outcome[Result, Truth]:
         finished: list[Finished[Result, Truth]] = []
         outcome: Outcome[Result, Truth] = Outcome()
         has_bar = is_whole_run and has_callback(self.learn, "progress") and len(indices) > 1
         shown: Iterable[int] = progress_bar(indices, leave=False) if has_bar else indices
+        passes = self.new_passes(len(indices))
         try:
             with self._autocast():
-                failures = self.runner.run(shown, len(indices), finished.append, skips_failures=errors == "skip")
+                failures = run_views(passes, shown, self.new_reducer, finished.append, skips_failures=errors == "skip")
             if errors == "skip":
                 outcome.skipped = [(indices[position], str(error)) for position, error in failures]
             elif failures:
@@ -125,7 +124,7 @@ class LearnerRun(Generic[Output, Result, Truth]):
         except (Exception, KeyboardInterrupt) as error:
             outcome.error = error
         outcome.finished = [(indices[one.position], one) for one in sorted(finished, key=lambda one: one.position)]
-        outcome.seconds = self.runner.seconds
+        outcome.seconds = passes.seconds
         return outcome
 
     def run_some(self, indices: Sequence[int]) -> Outcome[Result, Truth]:

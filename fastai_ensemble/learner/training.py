@@ -59,7 +59,7 @@ class DetectionCallback(Callback):
     """Hands the model its images and targets in the form that it expects, and takes the loss from its output."""
 
     order = 9.5  # After `CastToTensor`, and before `MixedPrecision` casts an output that holds more than tensors.
-    _stateattrs = ("detector", "contexts", "fitted", "renormalize", "classes")
+    _stateattrs = ("detector", "contexts", "fitted", "renormalize", "classes", "images")
     detector: Detector
 
     def _init_state(self) -> None:
@@ -90,6 +90,8 @@ class DetectionCallback(Callback):
         self._begin_pass()
 
     def before_train(self) -> None:
+        if getattr(self.dl, "n", None) == 0:
+            raise ValueError("the learner has no training images; build it on loaders that have some, or set its `dls`")
         self._begin_pass()
         _check_transforms(unsharded(self.dl))
         detector = self.detector
@@ -123,16 +125,15 @@ class DetectionCallback(Callback):
         if padded != size and self.yb:
             self.learn.yb = boxes_after_padding(self.yb[0], size, padded), *self.yb[1:]
 
-        def black() -> Tensor:
-            return self.renormalize(black_pixel(unsharded(self.dl), images)) * (not spec.pads_with_mean)
-
-        return pad_batch(images, padded, black)
+        return pad_batch(
+            images, padded, lambda: spec.padding(self.renormalize(black_pixel(unsharded(self.dl), images)))
+        )
 
     def before_batch(self) -> None:
         images = self._sized(self.renormalize(self.xb[0]))
         self.learn.xb = (images,)
-        if images.is_cpu and autocast_dtype(self.learn) == torch.bfloat16:  # `MixedPrecision` acts on CUDA alone.
-            self.contexts.enter_context(torch.autocast("cpu", torch.bfloat16))
+        if images.is_cpu and (dtype := autocast_dtype(self.learn, "cpu")):  # `MixedPrecision` acts on CUDA alone.
+            self.contexts.enter_context(torch.autocast("cpu", dtype))
             self.contexts.enter_context(float_outputs(self.detector.float_layers()))
         if not self._computes_loss():
             return
@@ -142,14 +143,15 @@ class DetectionCallback(Callback):
                 "train on other images' boxes; use `distrib_ctx`"
             )
         targets = batch_targets(images, self.yb[0], self.yb[1], self._class_table(images))
-        self.learn.xb = self.detector.loss_inputs(images, targets)
+        self.images, self.learn.xb = images, self.detector.loss_inputs(images, targets)
         if not self.training:
             self.contexts.enter_context(self.detector.validation_loss_mode())
 
     def after_pred(self) -> None:
         self.contexts.close()
         if self._computes_loss():
-            self.learn.xb, self.learn.pred = self.xb[:1], self.detector.loss(self.pred)
+            self.learn.xb, self.learn.pred = (self.images,), self.detector.loss(self.pred)
+            del self.images
 
     def after_fit(self) -> None:
         self.contexts.close()

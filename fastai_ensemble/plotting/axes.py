@@ -1,7 +1,9 @@
 """What all the plots have in common: colours, axes, legends, and images fit for showing."""
 
+import colorsys
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -9,6 +11,7 @@ import numpy as np
 from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.typing import ColorType
 from PIL import Image
 from torch import Tensor
 
@@ -16,6 +19,7 @@ from ..formats.depth import own_range, to_8_bits
 
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442"]
 """Okabe and Ito's colours, which colour-blind readers can tell apart."""
+_MORE_COLORS = ["#7B3FE4", "#B2FF2E", "#E5004B", "#00F0E0", "#8B4A1F", "#FF4DF0", "#FFD6A5", "#1B2A8C", "#6B7A00"]
 _PANEL_INCHES = 4.5
 Figsize = tuple[float, float] | None
 Style = dict[str, Any]
@@ -27,6 +31,16 @@ _LINE_STYLES = ["-", (0, (4, 1)), (0, (1, 1)), (0, (4, 1, 1, 1))]
 def line_style(index: int) -> Style:
     """A colour, and once those run out a dash as well."""
     return {"color": PALETTE[index % len(PALETTE)], "linestyle": _LINE_STYLES[index // len(PALETTE) % 4]}
+
+
+def class_colors(classes: Iterable[int]) -> dict[int, ColorType]:
+    """A colour of its own for each class. Each of the first sixteen keeps one from picture to picture."""
+    listed, usual = sorted(set(classes)), [*PALETTE, *_MORE_COLORS]
+    colors: dict[int, ColorType] = {one: usual[one] for one in listed if 0 <= one < len(usual)}
+    # Steps of the golden ratio leave each new hue in the widest gap.
+    further = (colorsys.hsv_to_rgb(0.618034 * step % 1, 0.45 + 0.25 * (step % 3), 0.95) for step in itertools.count())
+    spare: Iterable[ColorType] = itertools.chain([color for color in usual if color not in colors.values()], further)
+    return colors | dict(zip([one for one in listed if one not in colors], spare))
 
 
 def add_legend(ax: Axes, entries: Sequence[tuple[str, Style]], **options: Any) -> None:

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib import colors, patheffects
+from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.typing import ColorType, LineStyleType
@@ -13,16 +14,18 @@ from torch import Tensor
 
 from ..detections import Detections, DetectionSet
 from ..detections.alignment import common_catalog, in_one_order
+from ..detections.catalog import Photo
 from ..detections.vocab import first_class
 from ..formats.images import open_upright
 from ..formats.paths import File
 from ..geometry import Size
-from .axes import Figsize, Style, add_legend, axes_grid, axes_or_new, displayable, line_style
+from .axes import Figsize, Style, add_legend, axes_grid, axes_or_new, class_colors, displayable
+from .tags import draw_tags
 
 Backdrop = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | None
 """An image to draw on, or its file."""
 MIN_SCORE = 0.3
-_MAX_BOXES, _MAX_TAGS = 2_000, 60
+_FEW, _MANY, _MAX_BOXES = 8, 60, 2_000
 _MAX_SIDE = 1600
 
 
@@ -50,22 +53,17 @@ def draw_backdrop(ax: Axes, image: Backdrop, size: Size | None, boxes: Sequence[
 
 
 def draw_outlines(
-    ax: Axes, found: Detections, color: ColorType, linewidth: float, linestyle: LineStyleType = "-"
+    ax: Axes,
+    found: Detections,
+    color: ColorType,
+    linewidth: float,
+    linestyle: LineStyleType = "-",
+    has_halo: bool = True,
 ) -> None:
     corners = found.columns.boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
     halo = [patheffects.withStroke(linewidth=linewidth + 1, foreground="black", alpha=0.45)]
-    options: Style = {"linewidths": linewidth, "linestyles": linestyle, "path_effects": halo}
+    options: Style = {"linewidths": linewidth, "linestyles": linestyle, "path_effects": halo * has_halo}
     ax.add_collection(PolyCollection(list(corners), facecolors="none", edgecolors=color, **options), autolim=False)
-
-
-def draw_tags(ax: Axes, found: Detections, fills: Sequence[ColorType], with_names: bool) -> None:
-    """Write on each box, the best last so that it lies on top."""
-    scores = [""] * len(found) if found.scores is None else [f"{score:.2f}" for score in found.scores.tolist()]
-    for box, name, score, fill in list(zip(found.boxes.tolist(), found.names, scores, fills))[:_MAX_TAGS][::-1]:
-        ink = "black" if np.dot(colors.to_rgb(fill), (0.3, 0.6, 0.1)) > 0.45 else "white"
-        text = f"{name} {score}".strip() if with_names else score
-        badge = {"facecolor": fill, "edgecolor": "none", "pad": 1}
-        ax.text(box[0], box[1], text, color=ink, fontsize=7, va="top", bbox=badge, clip_on=True, parse_math=False)
 
 
 def confident(found: Detections, min_score: float) -> Detections:
@@ -84,6 +82,58 @@ def draw_truth(ax: Axes, truth: Detections | None) -> list[tuple[str, Style]]:
     return [("truth", style | {"color": "0.5", "path_effects": []})]  # White would vanish on the page.
 
 
+def image_of(found: Detections) -> Backdrop:
+    """The picture that these boxes were found in, if it is at hand."""
+    if found.photo is None:
+        return None
+    catalog, index, file = found.photo.catalog, found.photo.index, found.photo.file
+    if file is not None and not os.path.exists(file) and (catalog.images is None or catalog.image_files()):
+        return None
+    if catalog.images is not None:
+        image = catalog.images[index]  # As the loader saw it, whatever its orientation says.
+        return np.asarray(image) if isinstance(image, Image.Image) else image
+    item = catalog.items[index] if catalog.items else None
+    return file or (item if isinstance(item, np.ndarray | Tensor | Image.Image) else None)
+
+
+class Panel(NamedTuple):
+    """What one image shows."""
+
+    found: Detections
+    image: Backdrop = None
+    truth: Detections | None = None
+    title: str | None = None
+
+
+def colors_of(shown: Sequence[Detections]) -> dict[int, ColorType]:
+    """The colour of each label in `shown`."""
+    first, labels = first_class(shown[0].vocab), {label for one in shown for label in one.columns.labels.tolist()}
+    return {index + first: color for index, color in class_colors(label - first for label in labels).items()}
+
+
+def draw_classes(
+    ax: Axes, found: Detections, colors: Mapping[int, ColorType], labels: bool, linewidth: float = 1.6
+) -> list[tuple[str, Style]]:
+    """Draw boxes in their classes' `colors`, and return the legend that they need."""
+    classes = dict(sorted(zip(found.columns.labels.tolist(), found.names)))
+    is_crowded = len(found) > _FEW
+    for label in classes:
+        draw_outlines(ax, found[found.labels == label], colors[label], linewidth * (0.6 if len(found) > _MANY else 1))
+    if labels:  # In a crowd the names would hide the boxes, so they go to the legend.
+        scores = [""] * len(found) if found.scores is None else [f"{score:.2f}" for score in found.scores.tolist()]
+        texts = scores if is_crowded else [f"{name} {score}".strip() for name, score in zip(found.names, scores)]
+        draw_tags(ax, found.columns.boxes, texts, [colors[label] for label in found.columns.labels.tolist()])
+    return [(name, {"color": colors[label]}) for label, name in classes.items() if is_crowded or not labels]
+
+
+def _draw_panel(ax: Axes, panel: Panel, colors: Mapping[int, ColorType], labels: bool) -> None:
+    found, image, truth, title = panel
+    draw_backdrop(ax, image_of(found) if image is None else image, found.size, [found])
+    entries = draw_truth(ax, truth)
+    add_legend(ax, draw_classes(ax, found, colors, labels) + entries)
+    ax.set_title(title or "", fontsize=10, parse_math=False)
+
+
 def show_detections(
     found: Detections,
     image: Backdrop = None,
@@ -92,45 +142,42 @@ def show_detections(
     min_score: float = MIN_SCORE,
     figsize: Figsize = None,
     title: str | None = None,
+    labels: bool = True,
 ) -> Axes:
     """Draw one image's boxes with their names and scores, coloured by class.
 
     Args:
         found: The boxes.
-        image: A file, PIL image, array or tensor to draw them on.
+        image: A file, PIL image, array or tensor to draw them on. By default, the one that they were found in.
         truth: True boxes, drawn dashed in white.
         min_score: Fainter boxes are left out.
+        labels: Whether to write on the boxes. A label that would hide a better box's is left out.
     """
     ax, found = axes_or_new(ax, figsize), confident(found, min_score)
-    draw_backdrop(ax, image, found.size, [found])
-    entries = draw_truth(ax, truth)
-    classes = dict(sorted(zip(found.columns.labels.tolist(), found.names)))
-    # Solid lines only, since dashes mean the truth.
-    styles = {label: {"color": line_style(label - first_class(found.vocab))["color"]} for label in classes}
-    for label, style in styles.items():
-        draw_outlines(ax, found[found.labels == label], linewidth=1.6, **style)
-    # In a crowd the names would hide the boxes, so they go to a legend if one can tell the classes apart.
-    has_legend = len(found) > 8 and len({style["color"] for style in styles.values()}) == len(styles)
-    draw_tags(ax, found, [styles[label]["color"] for label in found.columns.labels.tolist()], not has_legend)
-    add_legend(ax, [(name, styles[label]) for label, name in classes.items() if has_legend] + entries)
-    ax.set_title(title or "", fontsize=10, parse_math=False)
+    _draw_panel(ax, Panel(found, image, truth, title), colors_of([found]), labels)
     return ax
 
 
-def _image_of(images: DetectionSet, index: int) -> Backdrop:
-    """Image `index` of a set, if it can be found."""
-    if images.catalog.images is not None:
-        image = images.catalog.images[index]  # As the loader saw it, whatever its orientation says.
-        return np.asarray(image) if isinstance(image, Image.Image) else image
-    item = None if images.items is None else images.items[index]
-    if isinstance(item, str | os.PathLike):
-        return item if os.path.isfile(item) else None
-    return item if isinstance(item, np.ndarray | Tensor | Image.Image) else None
+def show_panels(
+    panels: Sequence[Panel],
+    ncols: int | None,
+    figsize: Figsize,
+    min_score: float,
+    labels: bool,
+    axes: Sequence[Axes] | None = None,
+) -> None:
+    """A grid, in all of which a class has one colour."""
+    panels = [panel._replace(found=confident(panel.found, min_score)) for panel in panels]
+    aspect = max((size[1] / size[0] for panel in panels if (size := panel.found.size)), default=1)
+    axes = axes_grid(len(panels), ncols, figsize, aspect) if axes is None else list(np.ravel(axes))  # type: ignore[arg-type]
+    colors = colors_of([panel.found for panel in panels])
+    for ax, panel in zip(axes, panels):
+        _draw_panel(ax, panel, colors, labels)
 
 
-def _title_of(images: DetectionSet, index: int) -> str:
-    item = None if images.items is None else images.items[index]
-    return os.path.basename(item) if isinstance(item, str | os.PathLike) else f"image {index}"
+def title_of(images: DetectionSet, index: int) -> str:
+    file = Photo(images.catalog, index).file
+    return f"image {index}" if file is None else os.path.basename(file)
 
 
 def _show_columns(
@@ -140,19 +187,21 @@ def _show_columns(
     ncols: int | None,
     figsize: Figsize,
     min_score: float,
+    labels: bool,
 ) -> None:
     """A panel for each of the first images and each of `columns`."""
     sets, names = in_one_order([*columns.values(), *([] if targs is None else [targs])]), [*columns, "`targs`"]
     catalog = common_catalog(sets, [name or "the predictions" for name in names])
-    images = sets[0].with_catalog(catalog)[: max(0, max_n)]
-    aspect = max((size[1] / size[0] for size in images.catalog.sizes if size), default=1)
-    axes = axes_grid(len(images) * len(columns), ncols, figsize, aspect)
-    panels = iter(axes)
-    for index in range(len(images)):
-        image, truth = _image_of(images, index), None if targs is None else sets[-1][index]
-        for name, preds in zip(columns, sets):
-            title = f"{_title_of(images, index)} {name}".strip()
-            show_detections(preds[index], image, next(panels), truth, min_score, title=title)
+    panels = [
+        Panel(
+            preds.with_catalog(catalog)[index],
+            truth=None if targs is None else sets[-1][index],
+            title=f"{title_of(sets[0].with_catalog(catalog), index)} {name}".strip(),
+        )
+        for index in range(min(max_n, len(sets[0])))
+        for name, preds in zip(columns, sets)
+    ]
+    show_panels(panels, ncols, figsize, min_score, labels)
 
 
 def show_set(
@@ -162,9 +211,10 @@ def show_set(
     min_score: float = MIN_SCORE,
     ncols: int | None = None,
     figsize: Figsize = None,
+    labels: bool = True,
 ) -> None:
     """A grid of `show_detections` for the first `max_n` images of a set."""
-    _show_columns({"": preds}, targs, max_n, ncols, figsize, min_score)
+    _show_columns({"": preds}, targs, max_n, ncols, figsize, min_score, labels)
 
 
 def show_before_after(
@@ -174,6 +224,7 @@ def show_before_after(
     max_n: int = 3,
     min_score: float = MIN_SCORE,
     figsize: Figsize = None,
+    labels: bool = True,
 ) -> None:
     """The first `max_n` images of two sets side by side, such as one view and the fusion of all."""
-    _show_columns({"before": before, "after": after}, targs, max_n, 2, figsize, min_score)
+    _show_columns({"before": before, "after": after}, targs, max_n, 2, figsize, min_score, labels)

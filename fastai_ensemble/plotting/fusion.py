@@ -4,11 +4,32 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from torchvision.ops import box_iou
 
 from ..detections import Detections
 from ..detections.alignment import source_names
-from .axes import MAX_LEGEND, Figsize, add_legend, axes_or_new, line_style
-from .boxes import MIN_SCORE, Backdrop, confident, draw_backdrop, draw_outlines, draw_tags, draw_truth
+from .axes import MAX_LEGEND, Figsize, Style, add_legend, axes_or_new, line_style
+from .boxes import MIN_SCORE, Backdrop, confident, draw_backdrop, draw_outlines, draw_truth, image_of
+from .tags import draw_tags
+
+_FEW, _CLOSE = 24, 0.7
+_FADED = (0, 0, 0, 0.12)
+_FADED_KEY: Style = {"color": "0.75", "linewidth": 0.8, "path_effects": []}
+
+
+def _agreeing(sources: Sequence[Detections], fused: Detections) -> list[np.ndarray]:
+    """For each source, flags for its boxes that lie close to a fused box of their class."""
+    overlaps = (box_iou(one.boxes, fused.boxes).nan_to_num() * (one.labels[:, None] == fused.labels) for one in sources)
+    return [(own > _CLOSE).any(1).numpy() for own in overlaps]
+
+
+def _draw_sources(ax: Axes, sources: Sequence[Detections], names: Sequence[str]) -> list[tuple[str, Style]]:
+    entries = []
+    for index, (name, source) in enumerate(zip(names, sources)):
+        if len(source):
+            draw_outlines(ax, source, linewidth=1.3, **line_style(index))
+            entries.append((name, line_style(index)))
+    return entries[:MAX_LEGEND]
 
 
 def show_fusion(
@@ -20,21 +41,29 @@ def show_fusion(
     min_score: float = MIN_SCORE,
     ax: Axes | None = None,
     figsize: Figsize = None,
+    labels: bool = True,
 ) -> Axes:
-    """Draw on one image each source's boxes thin in its own colour, the fused boxes bold, and the truth dashed.
+    """Draw on one image the fused boxes bold, each source's thin in its own colour, and the truth dashed.
 
+    Where that would be a tangle, the sources' boxes that agree with a fused one fade, and those that differ stand out.
     `names` are the sources', by default the views that made them. The rest is as in `show_detections`.
     """
+    texts = source_names(names, [source.view for source in sources])
     ax, fused = axes_or_new(ax, figsize or (8, 7)), confident(fused, min_score)
-    draw_backdrop(ax, image, fused.size, [fused, *sources])
-    draw_outlines(ax, fused, "black", 3.5)
-    entries = []
-    for index, (name, source) in enumerate(zip(source_names(names, [source.view for source in sources]), sources)):
-        if len(shown := confident(source, min_score)):
-            draw_outlines(ax, shown, linewidth=1.3, **line_style(index))
-            entries.append((name, line_style(index)))
-    draw_tags(ax, fused, ["black"] * len(fused), len(fused) <= 8)
-    add_legend(ax, [*entries[:MAX_LEGEND], ("fused", {"color": "black"}), *draw_truth(ax, truth)])
+    shown, entries = [confident(source, min_score) for source in sources], []
+    draw_backdrop(ax, image_of(fused) if image is None else image, fused.size, [fused, *sources])
+    if sum(map(len, shown)) > _FEW:
+        flags = _agreeing(shown, fused)
+        for source, agrees in zip(shown, flags):
+            draw_outlines(ax, source[agrees], _FADED, 0.7, has_halo=False)
+        shown, entries = [source[~agrees] for source, agrees in zip(shown, flags)], [("agrees", _FADED_KEY)]
+    draw_outlines(ax, fused, "black", 1.8 if entries else 3.5, has_halo=False)
+    entries = [*_draw_sources(ax, shown, texts), *entries, ("fused", {"color": "black"}), *draw_truth(ax, truth)]
+    if labels and fused.scores is not None:
+        named = fused.names if len(fused) <= 8 else [""] * len(fused)
+        tags = [f"{name} {score:.2f}".strip() for name, score in zip(named, fused.scores.tolist())]
+        draw_tags(ax, fused.columns.boxes, tags, ["black"] * len(fused))
+    add_legend(ax, entries)
     return ax
 
 

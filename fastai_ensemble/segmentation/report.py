@@ -1,6 +1,5 @@
 """The report on a segmentation model: a table per class, the confused pairs, the best threshold, and plots."""
 
-import html
 from collections import Counter
 from dataclasses import asdict, replace
 from typing import Self, Unpack, cast, get_args
@@ -11,6 +10,7 @@ from fastai.learner import Learner
 from fastcore.meta import delegates
 from matplotlib.axes import Axes
 
+from ..plotting import reports
 from ..plotting.axes import Figsize
 from . import report_plots
 from .codes import Classes, Codes
@@ -21,7 +21,7 @@ from .survey import Survey, run_survey
 from .thresholds import THRESHOLDS, best_of
 
 _SCORES: tuple[Score, ...] = get_args(Score)
-_MAX_ROWS = 200
+_BARS = {"precision": "precision", "recall": "recall", "f1": "F1", "iou": "IoU"}
 _MEAN = "macro avg"
 
 
@@ -35,7 +35,7 @@ def _options_of(learn: Learner) -> dict[str, object]:
     return asdict(metrics[0].counting) | agreed
 
 
-class SegmentationReport:
+class SegmentationReport(reports.ShownAsTable):
     """Where a segmentation model is right and wrong. It shows as a table; `from_learner` makes one."""
 
     def __init__(self, survey: Survey) -> None:
@@ -161,15 +161,22 @@ class SegmentationReport:
     def plot_classes(self, max_n: int = 40, ax: Axes | None = None, figsize: Figsize = None) -> Axes:
         """Bars of precision, recall, F1 and IoU for the `max_n` largest classes."""
         table = self.to_dataframe(averages=False).dropna().sort_values("support", ascending=False, kind="stable")
-        return report_plots.plot_classes(table.head(max_n), int(self.counts.labelled.max()), ax, figsize)
+        shares = table["support"] / self.counts.labelled.max()
+        table.index = pd.Index(
+            [f"{name} ({share:.1%})" for name, share in shares.items()], name="class (share of the pixels)"
+        )
+        return reports.plot_bars(table.head(max_n)[[*_BARS]].rename(columns=_BARS), ax, figsize)
 
     def plot_confusion_matrix(self, max_n: int = 40, ax: Axes | None = None, figsize: Figsize = None) -> Axes:
         """`confusion_matrix` as a heat map, in percent."""
-        return report_plots.plot_confusion(self.confusion_matrix(max_n), ax, figsize)
+        return reports.plot_confusion(self.confusion_matrix(max_n), None, "% of each class's pixels", ax, figsize)
 
     def plot_thresholds(self, ax: Axes | None = None, figsize: Figsize = None) -> Axes:
         """`threshold_curve`, with `best_threshold` marked."""
-        return report_plots.plot_thresholds(self.threshold_curve(), self.best_threshold, ax, figsize)
+        curve = self.threshold_curve().rename(columns={_MEAN: "mean"})
+        return reports.plot_thresholds(
+            curve, self.best_threshold, curve.loc[self.best_threshold].iloc[-1], "Dice", ax, figsize
+        )
 
     def plot_worst(self, max_n: int = 9, ncols: int | None = None, figsize: Figsize = None) -> None:
         """The worst images, `ncols` to a row, each beside its truth, its prediction and its errors.
@@ -193,15 +200,3 @@ class SegmentationReport:
         if self._curve is not None:
             parts.append(f"best threshold {self.best_threshold:g}")
         return "; ".join(parts)
-
-    def _table_style(self) -> dict[str, object]:
-        formats = {"float_format": "{:.3f}".format, "formatters": {"support": "{:,}".format}}
-        return {"max_rows": _MAX_ROWS, "na_rep": "-", "index_names": False, **formats}
-
-    def __repr__(self) -> str:
-        return f"{self.to_dataframe().to_string(**self._table_style())}\n{self._summary()}"
-
-    def _repr_html_(self) -> str:
-        # The two classes keep a notebook from reading `$` in a name as mathematics.
-        table = self.to_dataframe().to_html(classes="tex2jax_ignore mathjax_ignore", border=0, **self._table_style())
-        return f"{table}<p class='tex2jax_ignore mathjax_ignore'>{html.escape(self._summary())}</p>"

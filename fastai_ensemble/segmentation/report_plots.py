@@ -1,4 +1,4 @@
-"""The plots of a segmentation report."""
+"""The worst images of a segmentation report."""
 
 import itertools
 import math
@@ -6,66 +6,18 @@ from collections.abc import Callable
 
 import matplotlib
 import numpy as np
-import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
-from ..plotting.axes import PALETTE, Figsize, axes_grid, axes_or_new, displayable
+from ..plotting.axes import PALETTE, Figsize, axes_grid, displayable
 from .worst import VOID, WorstImage
 
-_BARS = {"precision": "precision", "recall": "recall", "f1": "F1", "iou": "IoU"}
 _PANELS = 4
 _PANEL_INCHES = 3.0
-_MAX_CURVES = 7
 _MAX_LEGEND = 40
 _DARK, _WHITE = (0.12, 0.12, 0.12), (1.0, 1.0, 1.0)
 _WRONG, _MISSED, _FALSE = (0.95, 0.1, 0.6), to_rgb(PALETTE[5]), to_rgb(PALETTE[4])
 Color = tuple[float, float, float]
-
-
-def plot_classes(table: pd.DataFrame, n_labelled: int, ax: Axes | None, figsize: Figsize) -> Axes:
-    ax = axes_or_new(ax, figsize or (7, 1.2 + 0.45 * len(table)))
-    rows = np.arange(len(table))
-    for slot, (score, label) in enumerate(_BARS.items()):
-        ax.barh(rows + (slot - 1.5) * 0.21, table[score], 0.21, label=label, color=PALETTE[slot])
-    shares = table["support"] / n_labelled
-    ax.set_yticks(rows, [f"{name} ({share:.1%})" for name, share in zip(table.index, shares)], parse_math=False)
-    ax.set(xlim=(0, 1), ylim=(len(table) - 0.5, -0.5), ylabel="class (share of the pixels)", axisbelow=True)
-    ax.grid(axis="x", alpha=0.3)
-    ax.legend(ncols=len(_BARS), loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
-    return ax
-
-
-def plot_confusion(shares: pd.DataFrame, ax: Axes | None, figsize: Figsize) -> Axes:
-    n_rows, n_columns = shares.shape
-    ax = axes_or_new(ax, figsize or (2.5 + 0.3 * n_columns, 2.5 + 0.3 * n_rows))
-    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    for (row, column), share in np.ndenumerate(shares.to_numpy()):
-        if share >= 0.005:
-            colour = "white" if share > 0.55 else "black"
-            ax.text(column, row, f"{100 * share:.0f}", ha="center", va="center", fontsize=7.5, color=colour)
-    ax.set_xticks(range(n_columns), shares.columns, rotation=90, parse_math=False)
-    ax.set_yticks(range(n_rows), shares.index, parse_math=False)
-    ax.set(xlabel="predicted", ylabel="actual", title="% of each class's pixels")
-    return ax
-
-
-def plot_thresholds(curve: pd.DataFrame, best: float, ax: Axes | None, figsize: Figsize) -> Axes:
-    """`curve` has a column for each class, and their mean last."""
-    ax = axes_or_new(ax, figsize or (6.5, 4))
-    names, (*classes, mean) = list(curve.columns), curve.to_numpy().T
-    lines, labels = ax.plot(curve.index, mean, color="black", linewidth=2), ["mean" if len(classes) > 1 else names[0]]
-    if 1 < len(classes) <= _MAX_CURVES:
-        lines += [ax.plot(curve.index, one, color=color, linewidth=1)[0] for one, color in zip(classes, PALETTE)]
-        labels += names[:-1]
-    ax.axvline(best, color="grey", linestyle=":")
-    title = f"best threshold {best:g}: Dice {mean[curve.index.get_loc(best)]:.3f}"
-    ax.set(xlim=(0, 1), xlabel="threshold", ylabel="Dice", title=title)
-    ax.grid(alpha=0.3)
-    for text in ax.legend(lines, labels, frameon=False).get_texts():
-        text.set_parse_math(False)
-    return ax
 
 
 def _class_colors(images: list[WorstImage], is_binary: bool) -> dict[int, Color]:

@@ -1,8 +1,8 @@
 """Running a model on views of images. This package knows nothing of fastai, and only a reducer knows the task."""
 
 from .crops import Failure
-from .passes import ViewOutput
-from .runner import Finished, Reducer, Runner
+from .passes import Passes, ViewOutput
+from .runner import Finished, Reducer, run_views
 from .source import ImageSource, MappedImage, RawImage, size_of
 
 __all__ = [
@@ -10,9 +10,10 @@ __all__ = [
     "Finished",
     "ImageSource",
     "MappedImage",
+    "Passes",
     "RawImage",
     "Reducer",
-    "Runner",
     "ViewOutput",
+    "run_views",
     "size_of",
 ]

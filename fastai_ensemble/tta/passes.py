@@ -50,7 +50,10 @@ class _Job(NamedTuple):
 
 
 class Passes(Generic[Output, Truth]):
-    """The forward passes of one run over `n_images` of `source`."""
+    """The forward passes of one run over `n_images` of `source`.
+
+    `spec` is the adapter's `input`, with whatever the user has said of it.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class Passes(Generic[Output, Truth]):
         self.adapter, self.spec, self.source, self.views, self.n_images = adapter, spec, source, views, n_images
         self.speedup = Speedup(adapter.model)
         self.seconds = [0.0] * len(views)
-        """What each view's passes have taken."""
+        """What each view's passes take an image."""
 
     def run(self, crops: list[Crop[Truth]]) -> Iterator[tuple[OpenImage[Truth], ViewOutput[Output] | Exception]]:
         """Each output for crops of one shape and tiling, with its image."""
@@ -71,18 +74,17 @@ class Passes(Generic[Output, Truth]):
         stack, kind = torch.stack([crop.prepared.pixels for crop in crops]), type(first.pixels)
 
         @cache
-        def black() -> Tensor:
+        def padding() -> Tensor:
             blank = torch.zeros(1, *stack.shape[1:], dtype=stack.dtype).as_subclass(kind)
-            pixel = self.source.to_input(blank, first.loader_size).pixels[..., :1, :1].nan_to_num()
-            return torch.zeros_like(pixel) if self.spec.pads_with_mean else pixel
+            return self.spec.padding(self.source.to_input(blank, first.loader_size).pixels[..., :1, :1].nan_to_num())
 
         batch = self.source.to_input(stack.as_subclass(kind), first.loader_size)
         shifts = np.stack([affine(shift=crop.window[:2]) for crop in crops])
         from_batch = shifts @ np.linalg.inv(batch.matrix @ np.stack([crop.prepared.matrix for crop in crops]))
-        for jobs in self._plan(batch, crops, black):
+        for jobs in self._plan(batch, crops, padding):
             start = time.perf_counter()
             outputs, input_size = self._forward(jobs, crops)
-            share = (time.perf_counter() - start) / len(jobs)
+            share = (time.perf_counter() - start) / (len(jobs) * self.n_images)
             for job in jobs:
                 self.seconds[job.view_index] += share
             shown, size = crops[jobs[0].rows], size_of(jobs[0].scaled.pixels)
@@ -99,11 +101,13 @@ class Passes(Generic[Output, Truth]):
 
     def _images_per_pass(self, images: Tensor) -> int:
         """At most the loader's batch size, which is what the user knows the model and the memory to take."""
+        if not self.spec.takes_batches:
+            return 1
         most = _CPU_PIXELS_PER_PASS // images[0, 0].numel() if images.is_cpu else self.source.batch_size
         return max(1, min(most, self.source.batch_size))
 
     def _plan(
-        self, batch: MappedImage[Tensor], crops: list[Crop[Truth]], black: Callable[[], Tensor]
+        self, batch: MappedImage[Tensor], crops: list[Crop[Truth]], padding: Callable[[], Tensor]
     ) -> Iterator[list[_Job]]:
         """The jobs of each forward pass. Flips use one resizing, and one pass where there is room."""
         self.spec = probe(self.adapter, self.spec, batch.pixels)
@@ -112,7 +116,7 @@ class Passes(Generic[Output, Truth]):
             if view.tiling == crops[0].tiling:
                 alike.setdefault((view.scale, view.rot90), []).append(index)
         for (scale, rot90), indices in alike.items():
-            inputs = scale_batch(batch, scale, rot90, self.spec, black)
+            inputs = scale_batch(batch, scale, rot90, self.spec, padding)
             room = self._images_per_pass(inputs[0].pixels)
             for first in range(0, len(crops), room):
                 rows = slice(first, first + room)

@@ -7,13 +7,10 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import torch
 
 from .._native.memory import memory_kept
-from ..adapters.spec import Adapter, InputSpec
 from ..geometry import Size
 from ..modes import modes_restored
-from ..views import SingleView
 from .crops import Crop, Failure, OpenImage, Truth, batch_alike, read_crops
 from .passes import Passes, ViewOutput
-from .source import ImageSource
 
 Output = TypeVar("Output")
 Result = TypeVar("Result", covariant=True)
@@ -37,69 +34,48 @@ class Finished(NamedTuple, Generic[Result, Truth]):
     truth: Truth | None
 
 
-class Runner(Generic[Output, Result, Truth]):
-    """Runs `views` of the images of `source` through a model, with a `new_reducer(size)` for each image.
+def run_views(
+    passes: Passes[Output, Truth],
+    indices: Iterable[int],
+    new_reducer: Callable[[Size], Reducer[Output, Result]],
+    on_result: Callable[[Finished[Result, Truth]], None],
+    skips_failures: bool = False,
+) -> list[Failure]:
+    """Put the images `indices` through `passes`, with a `new_reducer(size)` for each.
 
-    `spec` is the adapter's `input`, with whatever the user has said of it.
+    `on_result` is called for an image as soon as its last view is in, which is not in their order. Returns the images
+    that failed. Unless it `skips_failures`, it reads no more after the first, and finishes those that it has read.
     """
+    failures: list[Failure] = []
+    reducers: dict[OpenImage[Truth], Reducer[Output, Result]] = {}
 
-    def __init__(
-        self,
-        adapter: Adapter[Output],
-        spec: InputSpec,
-        source: ImageSource[Truth],
-        views: list[SingleView],
-        new_reducer: Callable[[Size], Reducer[Output, Result]],
-    ) -> None:
-        self.adapter, self.source, self.views, self.new_reducer = adapter, source, views, new_reducer
-        self.spec = spec
-        self.seconds = [0.0] * len(views)
-        """What each view's passes took an image, in the last run."""
+    def until_failure(read: Iterable[Crop[Truth] | Failure]) -> Iterator[Crop[Truth]]:
+        for crop in read:
+            if isinstance(crop, Failure):
+                failures.append(crop)
+            if failures and not skips_failures:
+                return
+            if isinstance(crop, Crop) and not crop.image.has_failed:
+                yield crop
 
-    def run(
-        self,
-        indices: Iterable[int],
-        n_images: int,
-        on_result: Callable[[Finished[Result, Truth]], None],
-        skips_failures: bool = False,
-    ) -> list[Failure]:
-        """Call `on_result` for each of the `n_images` as soon as its last view is in, which is not in their order.
-
-        Returns the images that failed. Unless it `skips_failures`, it reads no more after the first, and finishes
-        those that it has read.
-        """
-        failures: list[Failure] = []
-        reducers: dict[OpenImage[Truth], Reducer[Output, Result]] = {}
-
-        def until_failure(read: Iterable[Crop[Truth] | Failure]) -> Iterator[Crop[Truth]]:
-            for crop in read:
-                if isinstance(crop, Failure):
-                    failures.append(crop)
-                if failures and not skips_failures:
-                    return
-                if isinstance(crop, Crop) and not crop.image.has_failed:
-                    yield crop
-
-        model, read = self.adapter.model, read_crops(self.source, indices, self.views)
-        passes = Passes(self.adapter, self.spec, self.source, self.views, n_images)
-        with modes_restored(model), torch.no_grad(), closing(read), memory_kept() as give_back:
-            model.eval()
-            for crops in batch_alike(until_failure(read), self.source.batch_size):
-                for image, seen in passes.run(crops):
-                    if image.has_failed:
-                        continue
-                    if isinstance(seen, Exception):
-                        image.has_failed = True
-                        failures.append(Failure(image.position, seen))
-                        reducers.pop(image, None)
-                        continue
-                    if image not in reducers:
-                        reducers[image] = self.new_reducer(image.size)
-                    reducers[image].add(seen)
-                give_back()
-                for image in (crop.image for crop in crops):
-                    image.n_crops_left -= 1
-                    if not image.n_crops_left and not image.has_failed:
-                        on_result(Finished(image.position, image.size, reducers.pop(image).finish(), image.truth))
-        self.seconds = [own / max(1, n_images) for own in passes.seconds]
-        return sorted(failures, key=lambda failure: failure.position)
+    model, read = passes.adapter.model, read_crops(passes.source, indices, passes.views)
+    with modes_restored(model), torch.no_grad(), closing(read), memory_kept() as give_back:
+        model.eval()
+        for crops in batch_alike(until_failure(read), passes.source.batch_size):
+            for image, seen in passes.run(crops):
+                if image.has_failed:
+                    continue
+                if isinstance(seen, Exception):
+                    image.has_failed = True
+                    failures.append(Failure(image.position, seen))
+                    reducers.pop(image, None)
+                    continue
+                if image not in reducers:
+                    reducers[image] = new_reducer(image.size)
+                reducers[image].add(seen)
+            give_back()
+            for image in (crop.image for crop in crops):
+                image.n_crops_left -= 1
+                if not image.n_crops_left and not image.has_failed:
+                    on_result(Finished(image.position, image.size, reducers.pop(image).finish(), image.truth))
+    return sorted(failures, key=lambda failure: failure.position)

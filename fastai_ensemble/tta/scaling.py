@@ -23,20 +23,20 @@ class ScaledBatch(NamedTuple):
     is_whole: bool
 
 
-def pad_batch(images: Tensor, size: Size, black: Callable[[], Tensor]) -> Tensor:
-    """`images` grown to `size` at the right and bottom with `black()`, a `[1, C, 1, 1]` pixel."""
+def pad_batch(images: Tensor, size: Size, padding: Callable[[], Tensor]) -> Tensor:
+    """`images` grown to `size` at the right and bottom with `padding()`, a `[1, C, 1, 1]` pixel."""
     width, height = size_of(images)
     if (width, height) == size:
         return images
-    padded = black().expand(*images.shape[:-2], size[1], size[0]).clone()
+    padded = padding().expand(*images.shape[:-2], size[1], size[0]).clone()
     padded[..., :height, :width] = images
     return padded
 
 
 def scale_batch(
-    batch: MappedImage[Tensor], scale: float, rot90: bool, spec: InputSpec, black: Callable[[], Tensor]
+    batch: MappedImage[Tensor], scale: float, rot90: bool, spec: InputSpec, padding: Callable[[], Tensor]
 ) -> list[ScaledBatch]:
-    """`batch` magnified as the model would and by `scale`, and padded with `black()`.
+    """`batch` magnified as the model would and by `scale`, and padded with `padding()`.
 
     For a model of one size, scale 1 is at most what fits whole, and a larger scale takes overlapping windows.
     `rot90` says that the result will be turned.
@@ -55,7 +55,7 @@ def scale_batch(
     cuts = windows(scaled, padded, _WINDOW_OVERLAP)
     return [
         ScaledBatch(
-            pad_batch(images[..., y1:y2, x1:x2], padded, black), unscale @ affine(shift=(x1, y1)), len(cuts) == 1
+            pad_batch(images[..., y1:y2, x1:x2], padded, padding), unscale @ affine(shift=(x1, y1)), len(cuts) == 1
         )
         for x1, y1, x2, y2 in cuts
     ]

@@ -6,6 +6,7 @@ from typing import Unpack
 
 import numpy as np
 import pandas as pd
+from fastprogress.fastprogress import progress_bar
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -118,10 +119,14 @@ def view_budget(
     scorer, costs = Scorer(targs, max_dets=max_dets), list(map(mean_passes, views, listed))
     tried = []
 
+    bar = iter(progress_bar(range(len(views) * (len(views) + 1) // 2), leave=False))
+
     def score(positions: list[int]) -> float:
+        next(bar)
         value = scorer(fuse([listed[position] for position in positions], **fusion))
         tried.append((sum(costs[one] for one in positions), value, [views[one] for one in positions]))
         return value
 
     greedy_combinations(score, costs)
+    next(bar, None)
     return ViewBudget(pd.DataFrame(tried, columns=["passes", "mAP", "views"]))

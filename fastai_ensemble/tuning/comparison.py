@@ -56,7 +56,7 @@ def compare_fusion(
     runs = [*((source, np.nan) for source in listed), *(_timed_fusion(listed, params) for params in methods.values())]
 
     halves = [rng.permutation(len(targs))[: len(targs) // 2] for _ in range(n_resamples)]
-    resampled = np.array([scorer.on_subsets(preds, halves) for preds, _ in runs])
+    resampled = np.array([scorer.on_subsets(preds, halves)[:, 0] for preds, _ in runs])
     results = [scorer.truth.summarize(scorer.truth.match(preds)) for preds, _ in runs]
     table = pd.DataFrame([(one.map, one.ap50, one.ap75) for one in results], row_names, ["mAP", "AP50", "AP75"])
     reference = int(table["mAP"].iloc[: len(listed)].argmax()) if baseline is None else baseline

@@ -14,13 +14,12 @@ from ..plotting.axes import PALETTE, Figsize, axes_or_new
 from ..views import SingleView, Views, as_views, best_views
 from .budget import greedy_combinations, mean_passes, winners
 from .scoring import METRICS, Scorer
-from .search import search_settings
+from .search import for_any_models, search_settings
 from .trials import Judge, Params, Trials
 
 _VIEW_ERRORS = 1.0
 """How many standard errors other views must gain over those that are best in general."""
 _NO_GAIN = 5e-4
-_OVERLAP = 0.2
 
 
 @dataclass(frozen=True)
@@ -54,15 +53,15 @@ class TTAPlan:
         ax.plot(table["seconds"], table["gain"], "o-", color=PALETTE[0], label="best for the time")
         ax.plot(self.seconds, self.gain, "*", color=PALETTE[1], markersize=16, label="chosen, scored on unseen images")
         ax.axhline(0, color="black", linewidth=0.8)
-        ax.set(xlabel="seconds an image", ylabel=f"gain in {METRICS[self.metric]}", xlim=(0, None))
+        ax.set(xlabel="seconds an image", ylabel=f"gain in {METRICS.get(self.metric, self.metric)}", xlim=(0, None))
         ax.grid(alpha=0.3)
         ax.legend()
         return ax
 
     def __repr__(self) -> str:
         return (
-            f"{METRICS[self.metric]}: plain {self.plain_score:.4f}, {self.gain:+.4f} out of fold, in "
-            f"{self.seconds:.3g} s an image, with {', '.join(map(str, self.views))}\nparams = {self.params}"
+            f"{METRICS.get(self.metric, self.metric)}: plain {self.plain_score:.4f}, {self.gain:+.4f} out of fold, "
+            f"in {self.seconds:.3g} s an image, with {', '.join(map(str, self.views))}\nparams = {self.params}"
         )
 
 
@@ -71,8 +70,8 @@ def candidate_views(max_passes: float, size: Size, zoom: float) -> list[SingleVi
     views = [*Views(), SingleView("v"), SingleView("hv")]
     n_across = min(math.isqrt(int(max_passes) - 1), round(1 / zoom))
     if n_across > 1:
-        width, height = (math.ceil(side / (1 + (n_across - 1) * (1 - _OVERLAP))) + 1 for side in size)
-        views.append(SingleView(tile=(width, height), overlap=_OVERLAP))
+        width, height = (math.ceil(side / (1 + (n_across - 1) * (1 - SingleView().overlap))) + 1 for side in size)
+        views.append(SingleView(tile=(width, height)))
     return views
 
 
@@ -94,22 +93,28 @@ def find_plan(
         options = params.copy()
         return fuse([sources[position] for position in options.pop("views")], **options)
 
+    def option(judge: Judge, positions: list[int]) -> Params:
+        """A function's threshold is found once, for the usual views: each trial of it is slow."""
+        return judge.thresholded(_default(usual[-1])) | _default(positions)
+
     def search(judge: Judge) -> Params:
-        found = greedy_combinations(lambda own: judge.score(_default(own)), costs, max_passes)
-        options = [_default(own) for own in sorted(usual + found, key=lambda own: sum(costs[one] for one in own))]
-        tried.update(dict.fromkeys(tuple(option["views"]) for option in options))
-        best = judge.best(_default(usual[-1]), options, _VIEW_ERRORS)
+        found = greedy_combinations(lambda own: judge.score(option(judge, own)), costs, max_passes)
+        options = [option(judge, own) for own in sorted(usual + found, key=lambda own: sum(costs[one] for one in own))]
+        tried.update(dict.fromkeys(tuple(one["views"]) for one in options))
+        best = judge.best(option(judge, usual[-1]), options, _VIEW_ERRORS)
         enough = judge.score(best) - _NO_GAIN
-        cheaper = [_default(own) for own in usual if len(own) < len(best["views"])]
-        best = next((option for option in cheaper if judge.score(option) >= enough), best)
+        cheaper = [option(judge, own) for own in usual if len(own) < len(best["views"])]
+        best = next((one for one in cheaper if judge.score(one) >= enough), best)
         chosen = [sources[position] for position in best["views"]]
-        return best if len(chosen) == 1 else search_settings(judge, best, chosen)
+        return judge.thresholded(best) if len(chosen) == 1 else search_settings(judge, best, chosen)
 
     trials = Trials(predict, scorer, 5, seed)
     (fitted, per_fold), judge = trials.cross_validate(search), Judge(trials, trials.n_folds)
-    gain, plain_score = trials.held_out_gain(per_fold, _default(plain)), judge.score(_default(plain))
-    if gain <= 0 or fitted == _default(plain):
-        fitted, gain = _default(plain), 0.0
+    baseline = judge.thresholded(_default(plain))
+    gain, plain_score = trials.held_out_gain(per_fold, _default(plain)), judge.score(baseline)
+    if gain <= 0 or fitted == baseline:
+        fitted, gain = baseline, 0.0
+    fitted = for_any_models(judge.finished(fitted), [sources[position] for position in fitted["views"]])
     counts = np.array(fitted["weights"]) > 0  # A silenced view need not be run.
     params = {
         name: np.array(value)[counts].tolist() if isinstance(value, list) else value for name, value in fitted.items()
@@ -119,12 +124,17 @@ def find_plan(
         return sum(values[position] for position in positions)
 
     rows = [
-        (total(costs, own), total(seconds, own), judge.score(_default(own)) - plain_score, [views[one] for one in own])
+        (
+            total(costs, own),
+            total(seconds, own),
+            judge.score(option(judge, own)) - plain_score,
+            [views[one] for one in own],
+        )
         for own in map(list, tried)
     ]
     return TTAPlan(
         params | {"views": [views[position].as_json() for position in params["views"]]},
-        scorer.metric,
+        scorer.name,
         plain_score,
         gain,
         total(seconds, params["views"]),

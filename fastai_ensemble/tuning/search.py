@@ -8,8 +8,8 @@ import numpy as np
 
 from ..detections import DetectionSet
 from ..fusion import fuse
-from .scoring import METRICS, Scorer, as_sources
-from .trials import Judge, Params, Trials
+from .scoring import METRICS, Metric, Scorer, as_sources
+from .trials import TRIED_THRESHOLDS, Judge, Params, Trials
 
 # How many standard errors a change must gain to be taken. Dropping a source or a method is seldom right by a little.
 _SETTING_ERRORS, _DRASTIC_ERRORS = 1.5, 2.5
@@ -36,10 +36,10 @@ _OTHER_METHODS: list[Params] = [
 
 @dataclass(frozen=True)
 class TunedFusion:
-    """The outcome of `tune_fusion`. Scores are in [0, 1]."""
+    """The outcome of `tune_fusion`. Scores are in [0, 1], unless the metric is your own."""
 
     params: Params
-    """Arguments for `fuse` and `tta_wbf`, made of plain JSON values."""
+    """Arguments for `fuse`, `tta_wbf` and `ensemble_wbf`, made of plain JSON values."""
     metric: str
     gain: float
     """What tuning gains over the default settings, on images that it was not tuned on. 0 if the default was kept."""
@@ -49,7 +49,7 @@ class TunedFusion:
     def __repr__(self) -> str:
         verdict = f"tuning {self.gain:+.4f} out of fold" if self.gain else "nothing beat the default"
         return (
-            f"{METRICS[self.metric]}: best source {self.best_source_score:.4f}, default fusion "
+            f"{METRICS.get(self.metric, self.metric)}: best source {self.best_source_score:.4f}, default fusion "
             f"{self.default_score:.4f}, {verdict}\nparams = {self.params}"
         )
 
@@ -72,7 +72,8 @@ def _score_scales(sources: list[DetectionSet]) -> list[float] | None:
 
 def search_settings(judge: Judge, default: Params, sources: list[DetectionSet]) -> Params:
     """A short coordinate search. Most trials start from the same point, so that the folds can reuse them."""
-    positions, base = range(len(sources)), default
+    positions, default = range(len(sources)), judge.thresholded(default)
+    base = default
     solo = np.array([judge.score(base | {"weights": [float(own == one) for own in positions]}) for one in positions])
     if scales := _score_scales(sources):
         base = judge.best(base, [base | {"score_scales": scales}], _SETTING_ERRORS)
@@ -88,16 +89,23 @@ def search_settings(judge: Judge, default: Params, sources: list[DetectionSet]) 
     steps = [judge.best(base, [base | {name: one} for one in values], _SETTING_ERRORS) for name, values in axes.items()]
     together = base | {name: step[name] for name, step in zip(axes, steps) if step is not base}
     tuned = judge.best(base, [together, *steps], 0)
-    tuned = judge.best(tuned, [mended | method for method in _OTHER_METHODS], _DRASTIC_ERRORS)
+    tuned = judge.thresholded(judge.best(tuned, [mended | method for method in _OTHER_METHODS], _DRASTIC_ERRORS))
     mended = judge.best(default, [mended], _TOTAL_ERRORS)
     return judge.best(mended, [tuned], _TOTAL_ERRORS)
+
+
+def for_any_models(params: Params, sources: list[DetectionSet]) -> Params:
+    """`params`, marked as being for each view if they treat views differently, and so fit for an ensemble too."""
+    views = [source.view for source in sources]
+    are_alike = len(set(params["weights"])) == 1 and "score_scales" not in params
+    return params if are_alike or None in views or len(set(views)) < len(views) else params | {"per_view": True}
 
 
 def tune_fusion(
     sources: Iterable[DetectionSet],
     targs: DetectionSet,
-    metric: str = "map",
-    score_thr: float = 0.5,
+    metric: Metric = "map",
+    score_thr: float | None = None,
     n_folds: int = 5,
     seed: int = 0,
     max_dets: int | None = None,
@@ -110,7 +118,10 @@ def tune_fusion(
     Args:
         sources: A set of predictions for each view or model, as `tta_preds` gives them.
         targs: The truth for the same images.
-        metric: `'map'`, `'ap50'`, or `'f1'` of the boxes from `score_thr` up, matched at an IoU of 0.5.
+        metric: `'map'`, `'ap50'`, `'f1'` at an IoU of 0.5, or a function of `(preds, targs)` that is higher for better
+            boxes. That is called some thousand times, on parts of the images.
+        score_thr: `'f1'` and a function get the boxes from this score up. By default the best threshold is found too,
+            and is the `min_score` of `params`.
         seed: The seed of the split into folds.
         max_dets: As in `mean_ap`.
     """
@@ -118,6 +129,11 @@ def tune_fusion(
     scorer, default = Scorer(targs, metric, score_thr, max_dets), {"method": "wbf", "weights": [1.0] * len(listed)}
     trials = Trials(lambda params: fuse(listed, **params), scorer, n_folds, seed)
     fitted, per_fold = trials.cross_validate(lambda judge: search_settings(judge, default, listed))
-    gain = max(0.0, trials.held_out_gain(per_fold, default)) if fitted != default else 0.0
-    default_score = Judge(trials, n_folds).score(default)
-    return TunedFusion(fitted if gain else default, metric, gain, default_score, max(map(scorer, listed)))
+    judge = Judge(trials, n_folds)
+    baseline = judge.thresholded(default)
+    gain = max(0.0, trials.held_out_gain(per_fold, default)) if fitted != baseline else 0.0
+    alone = [
+        source.filter(one) for source in listed for one in (TRIED_THRESHOLDS if scorer.tries_thresholds else [None])
+    ]
+    params = for_any_models(judge.finished(fitted if gain else baseline), listed)
+    return TunedFusion(params, scorer.name, gain, judge.score(baseline), float(np.nanmax([*map(scorer, alone)])))

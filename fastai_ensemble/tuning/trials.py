@@ -14,10 +14,11 @@ Params = dict[str, Any]
 
 MIN_IMAGES = 10
 _N_HALVES = 12
+TRIED_THRESHOLDS = [0.0, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
 
 
 class _Scores(NamedTuple):
-    """Those of one trial."""
+    """Those of one trial, with a column for each of the scorer's thresholds."""
 
     tuned_on: np.ndarray
     """Without each fold, and last on all the images."""
@@ -55,12 +56,13 @@ class Trials:
         return fitted, per_fold
 
     def held_out_gain(self, per_fold: list[Params], baseline: Params) -> float:
-        """The mean gain of each fold's choice on that fold.
+        """The mean gain of each fold's choice on that fold, over `baseline` at its own best threshold.
 
         Folds are scored apart: pooled, the slightly different score scales of their settings would count as a loss.
         """
-        own = [self.scores(params).held_out[fold] for fold, params in enumerate(per_fold)]
-        return float(np.mean(own - self.scores(baseline).held_out))
+        judges = [Judge(self, fold) for fold in range(self.n_folds)]
+        gains = [one.held_out(own) - one.held_out(one.thresholded(baseline)) for one, own in zip(judges, per_fold)]
+        return float(np.mean(gains))
 
 
 class Judge(NamedTuple):
@@ -69,14 +71,36 @@ class Judge(NamedTuple):
     trials: Trials
     fold: int
 
+    def _column(self, params: Params) -> int:
+        """That of the best threshold; of several, the middle one."""
+        scores = self.trials.scores(params).tuned_on[self.fold]
+        best = np.flatnonzero(scores == scores.max())
+        return best[len(best) // 2]
+
     def score(self, params: Params) -> float:
-        return float(self.trials.scores(params).tuned_on[self.fold])
+        return float(self.trials.scores(params).tuned_on[self.fold].max())
+
+    def held_out(self, params: Params) -> float:
+        """The score on the fold itself, at the threshold that is best outside it."""
+        return float(self.trials.scores(params).held_out[self.fold, self._column(params)])
+
+    def thresholded(self, params: Params) -> Params:
+        """`params` with the best `min_score`, if the metric is a function that gains by one."""
+        if not self.trials.scorer.tries_thresholds:
+            return params
+        return self.best(params, [params | {"min_score": one} for one in TRIED_THRESHOLDS[1:]], 1)
+
+    def finished(self, params: Params) -> Params:
+        """`params` with the threshold that they were scored at, if that was to be found."""
+        thresholds = self.trials.scorer.thresholds
+        return params | {"min_score": float(thresholds[self._column(params)])} if len(thresholds) > 1 else params
 
     def best(self, current: Params, rivals: Iterable[Params], errors: float) -> Params:
         """The rival whose gain over `current` is furthest above that many standard errors, if any is."""
 
         def sure_gain(params: Params) -> float:
-            error = np.std(self.trials.scores(params).halves - self.trials.scores(current).halves, ddof=1)
+            rival, own = (self.trials.scores(one).halves[:, self._column(one)] for one in (params, current))
+            error = np.std(rival - own, ddof=1)
             return self.score(params) - self.score(current) - errors * error
 
         return max([current, *rivals], key=sure_gain)

@@ -1,0 +1,74 @@
+"""A competition on BCCD: from a CSV of boxes through two folds, tuning and a threshold to a submission file."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from common import data_folder, print_header, print_row
+from detectors import small_fcos
+from fastai.vision.all import Flip, FuncSplitter, set_seed
+
+from fastai_ensemble import (
+    DetectionDataLoaders,
+    DetectionReport,
+    DetectionSet,
+    detection_learner,
+    ensemble_wbf,
+    mean_ap,
+    oof_preds,
+    tune_fusion,
+)
+from fastai_ensemble.data.annotations import as_set
+from fastai_ensemble.formats.voc import read_voc
+
+LAYOUT = "name score x1 y1 x2 y2"
+
+
+def compete(path):
+    """All that a competitor writes."""
+    folds = []
+    for fold in range(2):
+        splitter = FuncSplitter(lambda file, fold=fold: int(file.stem[-1]) % 2 == fold)
+        dls = DetectionDataLoaders.from_csv(path / "train.csv", splitter=splitter, batch_tfms=Flip(), bs=4)
+        learn = detection_learner(dls, small_fcos(len(dls.vocab), min_size=256))
+        learn.fit_one_cycle(8, slice(4e-4, 1.5e-3))
+        folds.append(learn)
+
+    sources, targs = oof_preds(folds, views=3)
+    best = tune_fusion(sources, targs, metric="f1")  # The settings, and the threshold.
+    print(best)
+
+    preds, _ = ensemble_wbf(folds, items=path / "test", views=3, **best.params)
+    preds.save_submission(path / "submission.csv", LAYOUT)
+    return folds, best.params
+
+
+def host(path):
+    """Lay BCCD out as a competition, and return the hidden truth: that of its val and test images."""
+    bccd = data_folder("bccd")
+    truth = as_set(read_voc(bccd / "Annotations", bccd / "JPEGImages"))
+    public = set((bccd / "ImageSets/Main/train.txt").read_text().split())
+    files = [path / ("train" if file.stem in public else "test") / file.name for file in truth.items]
+    for original, file in zip(truth.items, files):
+        file.parent.mkdir(exist_ok=True)
+        shutil.copyfile(original, file)
+    truth = DetectionSet(truth, files)
+    truth[[file.stem in public for file in files]].save(path / "train.csv")
+    return truth[[file.stem not in public for file in files]]
+
+
+def main():
+    set_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        hidden = host(path := Path(folder))
+        folds, params = compete(path)
+        rows = {f"fold {n}": learn.tta_wbf(items=path / "test", views=3, **params)[0] for n, learn in enumerate(folds)}
+        rows["the submission"] = DetectionSet.load(path / "submission.csv", hidden, layout=LAYOUT)
+    print_header(f"{len(hidden)} hidden images, at the tuned threshold", "F1", "mAP")
+    for name, preds in rows.items():
+        f1 = DetectionReport(preds, hidden, min_score=0).to_dataframe().loc["micro avg", "f1"]
+        print_row(name, f"{100 * f1:.2f}", f"{100 * mean_ap(preds, hidden).map:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,209 @@
+"""The adapter for Ultralytics' YOLO, which is never imported here."""
+
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from ..detections.vocab import first_class, match_names
+from .base import Detector, Target
+from .classes import Classes, labels_by_name, labels_by_position
+from .grid import MAX_BOXES, in_order, read_grid
+from .matching import Decode
+from .outputs import BatchBoxes, from_rows
+from .sizing import Sizing
+from .spec import UNNORMALISED, InputSpec, Preprocessing
+
+_GREY = 114 / 255
+_LOSS_GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5}
+"""Ultralytics' defaults, since a loaded checkpoint forgets its own."""
+
+
+def _kinds(value: object) -> set[str]:
+    """The names of Ultralytics' classes that `value` is an instance of."""
+    return {kind.__name__ for kind in type(value).__mro__ if kind.__module__.partition(".")[0] == "ultralytics"}
+
+
+def inner_module(model: Any) -> object:
+    """The network inside a `YOLO(...)`, whose own `train` starts Ultralytics' trainer. Any other model as it is."""
+    if "Model" not in _kinds(model):
+        return model
+    if not isinstance(model.model, nn.Module):
+        raise ValueError(
+            f"this YOLO is the exported file {model.model}; load its .pt checkpoint, or pass a function that runs the "
+            "file, with `classes=` and `fixed_size=`"
+        )
+    return model.model
+
+
+def _first_tensor(output: object) -> object:
+    """In eval mode the boxes come first, and then what the loss needs."""
+    return _first_tensor(output[0]) if isinstance(output, tuple | list) and output else output
+
+
+def _classifier(layer: nn.Conv2d, old_classes: list[int], stride: float) -> nn.Conv2d:
+    """The last layer of a head for other classes. Those that were one of its `old_classes` keep their weights."""
+    new: Any = nn.Conv2d(layer.in_channels, len(old_classes), 1).to(layer.weight)
+    kept = [index for index, old in enumerate(old_classes) if old >= 0]
+    with torch.no_grad():
+        new.bias.fill_(math.log(5 / len(old_classes) / (640 / stride) ** 2))  # About five objects an image.
+        for mine, theirs in zip(new.parameters(), layer.parameters()):
+            mine[kept] = theirs[[old_classes[index] for index in kept]]
+    return new
+
+
+class YoloDetector(Detector):
+    """Its head gives every cell's box, for NMS; or, if it is `end2end`, `[B, N, 6]` rows. Classes count from 0."""
+
+    core: Any
+
+    @staticmethod
+    def recognises(module: nn.Module) -> bool:
+        return bool(_kinds(module) & {"Model", "BaseModel"})
+
+    def __init__(
+        self,
+        model: nn.Module,
+        core: nn.Module,
+        vocab: list[str] | None,
+        decode: Decode | None = None,
+        classes: Classes | None = None,
+    ) -> None:
+        if "Model" in _kinds(core):
+            raise TypeError(
+                "`train()` on a `YOLO(...)` starts Ultralytics' own trainer, so no learner can hold it; pass it "
+                "to `detection_learner`, or use its `.model`"
+            )
+        kinds = _kinds(core.model[-1])  # type: ignore[index]
+        self.core, self._is_served = core, "Detect" in kinds and not kinds & {"OBB", "WorldDetect", "YOLOEDetect"}
+        if not self._is_served and decode is None and core is getattr(model, "_orig_mod", model):
+            raise ValueError(
+                f"{type(core).__name__} cannot be served, for its head, {type(self._head).__name__}, is none of "
+                "YOLO's for upright boxes of fixed classes; pass `decode=`"
+            )
+        super().__init__(model, core, vocab, decode, classes)
+        self._has_criterion = False
+
+    @property
+    def _head(self) -> Any:
+        return self.core.model[-1]
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        own = getattr(self.core, "args", {})
+        return own if isinstance(own, dict) else vars(own)
+
+    @property
+    def input(self) -> InputSpec:
+        return InputSpec(stride=None if self.is_wrapped else int(self.core.stride.max()), fill=_GREY)
+
+    def preprocessing(self, processor: object | None = None) -> Preprocessing:
+        height, width = np.broadcast_to(self._arguments.get("imgsz") or 640, 2).tolist()
+        return Preprocessing(UNNORMALISED, Sizing("fit", (width, height), antialias=False, rounds_shorter=True))
+
+    def float_layers(self) -> list[nn.Module]:
+        # The anchors take the type of the features.
+        return [*super().float_layers(), *(self.core.model[index] for index in np.ravel(self._head.f))]
+
+    def n_classes(self) -> int:
+        return self._head.nc
+
+    def max_boxes(self) -> tuple[int, str]:
+        return getattr(self._head, "max_det", MAX_BOXES), "model[-1].max_det"
+
+    def _is_unnamed(self, names: Sequence[str], classes: Sequence[str]) -> bool:
+        """Whether `names` are the numbers that a model from a YAML starts with, and not the `classes` of the data."""
+        return list(names) == [str(index) for index in range(len(names))] and not set(classes) <= set(names)
+
+    def match_classes(self, classes: Sequence[str], vocab: list[str]) -> np.ndarray:
+        if self._is_unnamed(classes, vocab[first_class(vocab) :]):
+            return labels_by_position(len(classes), vocab, needs_background=False)
+        return super().match_classes(classes, vocab)
+
+    def match_head(self, vocab: list[str]) -> np.ndarray | None:
+        names = self.own_names() or []
+        if self._is_unnamed(names, vocab[first_class(vocab) :]):
+            return labels_by_position(self.n_classes(), vocab, needs_background=False)
+        return labels_by_name(names, vocab)
+
+    def needs_new_head(self, vocab: list[str]) -> bool:
+        is_unnamed = self._is_unnamed(self.own_names() or [], vocab)
+        return is_unnamed and self._is_served and not self.is_wrapped and self.n_classes() != len(vocab)
+
+    def replace_head(self, names: list[str]) -> None:
+        if not self._is_served:
+            return super().replace_head(names)
+        head, old_classes = self._head, match_names(names, self.own_names() or [])
+        for branches in filter(None, (head.cv3, getattr(head, "one2one_cv3", None))):
+            for branch, stride in zip(branches, head.stride.tolist()):
+                branch[-1] = _classifier(branch[-1], old_classes, stride)
+        head.no, head.nc = head.no - head.nc + len(names), len(names)
+        self.core.names, self.core.nc, self.core.yaml["nc"] = dict(enumerate(names)), len(names), len(names)
+
+    @property
+    def _is_end_to_end(self) -> bool:
+        return bool(getattr(self._head, "end2end", False))
+
+    def plant(self, output: object, rows: Tensor, images: Tensor) -> object:
+        planted = torch.zeros_like(_first_tensor(output))  # type: ignore[arg-type]
+        rows = rows[: planted.shape[1 if self._is_end_to_end else 2]].to(planted)
+        if self._is_end_to_end:
+            planted[:, : len(rows), :6] = rows
+        else:
+            planted[:, :4, : len(rows)] = box_convert(rows[:, :4], "xyxy", "cxcywh").T
+            planted[:, 4 + rows[:, 5].long(), torch.arange(len(rows))] = rows[:, 4]
+        return (planted, *output[1:]) if isinstance(output, tuple) else planted
+
+    def read(self, output: object, images: Tensor) -> BatchBoxes | None:
+        values = _first_tensor(output) if self._is_served else None
+        # A wrapper may hand on the head's own output, or boxes of its own making.
+        if not isinstance(values, Tensor) or values.ndim != 3 or (self.is_wrapped and values.shape[2] == 6):
+            return super().read(output, images)
+        if not self._is_end_to_end:
+            return read_grid(values, self.n_classes(), self.max_boxes()[0])._replace(are_own_classes=True)
+        rows = torch.cat([in_order(values[..., :4].float()), values[..., 4:6]], -1)
+        return from_rows(rows)._replace(are_own_classes=True)
+
+    @property
+    def has_loss(self) -> bool:
+        return not self.is_wrapped and _kinds(self._head) <= {"Detect", "v10Detect"} and self._head.cv2 is not None
+
+    def _make_criterion(self) -> None:
+        """Anew for each pass, since it holds a device and the number of classes."""
+        core, own = self.core, getattr(self.core, "args", {})
+        core.args = SimpleNamespace(**_LOSS_GAINS | self._arguments)
+        try:
+            core.criterion, self._has_criterion = core.init_criterion(), True
+        finally:
+            core.args = own
+
+    def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
+        if not self._has_criterion:
+            self._make_criterion()
+        self._batch_size, (height, width) = len(images), images.shape[-2:]
+        boxes, classes = (torch.cat([target[key] for target in targets]) for key in ("boxes", "labels"))
+        owners = torch.cat([torch.full_like(target["labels"], image) for image, target in enumerate(targets)])
+        boxes = box_convert(boxes / boxes.new_tensor([width, height] * 2), "xyxy", "cxcywh")
+        return ({"img": images, "batch_idx": owners, "cls": classes, "bboxes": boxes},)
+
+    def loss(self, output: Any) -> Tensor:
+        return output[0].sum() / self._batch_size
+
+    def before_training(self) -> None:
+        if not any(one.requires_grad for one in self.core.parameters()):  # As Ultralytics saves its checkpoints.
+            for one in set(self.core.parameters()) - set(self.constants()):
+                one.requires_grad_()
+
+    def before_export(self) -> None:
+        vars(self.core).pop("criterion", None)
+
+    def constants(self) -> list[nn.Parameter]:
+        return [one for name, one in self.core.named_parameters() if ".dfl." in name]
+
+    def backbone(self) -> nn.Module | None:
+        return self.core.model[: len(self.core.yaml["backbone"])]

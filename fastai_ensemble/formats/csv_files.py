@@ -1,0 +1,63 @@
+"""CSV files whose text stays text: in pandas, and in a spreadsheet."""
+
+import csv
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from .json_files import naming
+from .writing import write_whole
+
+_FORMULA = re.compile(r"'*\s*[=+@-]|'*[\t\r]")
+_HARMLESS = re.compile(r"-[\w. -]*")
+"""An id may start with a dash, and a submission must keep it as it is."""
+_NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?\s*")
+
+
+def as_cell(text: str) -> str:
+    """`text` with an apostrophe before it, if a spreadsheet would run it."""
+    return f"'{text}" if _FORMULA.match(text) and not _HARMLESS.fullmatch(text) else text
+
+
+def from_cell(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and as_cell(cell[1:]) == cell else cell
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Its text must have gone through `as_cell`."""
+    write_whole(path, [table.to_csv(index=False, lineterminator="\r\n").encode()])
+
+
+class CsvFile:
+    """A file whose first line is read at once. Commas, semicolons or tabs part its cells."""
+
+    def __init__(self, path: Path, has_header: bool | None = None) -> None:
+        with naming(str(path)), path.open(encoding="utf-8-sig", newline="") as file:
+            line = next((line for line in file if line.strip(",;\t \r\n")), "")
+        self.path, self.delimiter = path, max(",;\t", key=line.count)
+        cells = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True), [])
+        if has_header is None:  # No column is named by a number, and a row of data has numbers or gaps for its box.
+            is_value = [not cell.strip() or bool(_NUMBER.fullmatch(cell)) for cell in cells]
+            has_header = sum(is_value) < 4 or cells == [str(position) for position in range(len(cells))]
+        self.has_header = has_header
+        self.names: list[str] | list[int] = [cell.strip() for cell in cells] if has_header else [*range(len(cells))]
+
+    def read(self, text_columns: Iterable[int]) -> pd.DataFrame:
+        """The rows, indexed by their line. Only an empty cell is missing, so a class may be called `NA`."""
+        with naming(str(self.path)):
+            table = pd.read_csv(
+                self.path,
+                sep=self.delimiter,
+                header=0 if self.has_header else None,
+                index_col=False,
+                dtype=dict.fromkeys(text_columns, object),
+                keep_default_na=False,
+                na_values=[""],
+                skipinitialspace=True,
+                float_precision="round_trip",
+                low_memory=False,
+            )
+        table.index += 1 + self.has_header
+        return table
