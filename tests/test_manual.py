@@ -52,7 +52,10 @@ def data(tmp_path_factory):
     (folder / "camvid/codes.txt").write_text("\n".join(CODES))
     (folder / "camvid/valid.txt").write_text("\n".join(file.name for file in files[12:]))
     write_coco(folder / "coco_val", write_scenes(folder / "coco_val", 52))
-    write_coco(folder / "small/coco_val", write_scenes(folder / "small/coco_val", 10))
+    write_coco(folder / "small/coco_val", truth := write_scenes(folder / "small/coco_val", 10))
+    truth.save(folder / "small/boxes.csv")
+    write_scenes(folder / "small/yolo/train", 4).save_yolo(folder / "small/yolo/train/labels")
+    (folder / "small/yolo/data.yaml").write_text("train: train/images")
     write_voc(folder / "bccd", write_scenes(folder / "bccd", 25))
     detr(CODES[1:4]).save_pretrained(folder / "detr")
     for name in ("camvid", "bccd", "detr"):
@@ -97,12 +100,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.usefixtures("offline")
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.stem)
 def test_a_pages_code_runs(page):
-    """The page on tuning starts from learners that its reader already has."""
+    """Some start from a model or from learners that their reader already has."""
     names = {"__name__": "__main__"}
     exec("from fastai.vision.all import *\nfrom fastai_ensemble import *", names)
     if page.stem == "tuning":
         exec("dls = DetectionDataLoaders.from_coco('coco_val/instances.json', 'coco_val/images', valid_pct=1)", names)
         names["learn"], names["other_learn"] = (names["detection_learner"](names["dls"], detr(3)) for _ in range(2))
+    names["model"] = detr(3)
     for block in code_blocks(page):
         exec(block, names)
 

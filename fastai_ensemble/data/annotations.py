@@ -6,7 +6,7 @@ import numpy as np
 
 from ..detections import BACKGROUND, DetectionSet
 from ..detections.catalog import Catalog
-from ..detections.columns import BoxColumns, offsets_of
+from ..detections.columns import BoxColumns, by_image, offsets_of
 from ..formats.annotations import AnnotationFile
 from ..formats.boxes import to_pixels
 from ..geometry import Size
@@ -38,7 +38,7 @@ def as_set(annotations: AnnotationFile, real_sizes: Sequence[Size] = ()) -> Dete
     ids = None if category_ids is None else [id_of_name.get(name) for name in vocab]
     offsets = offsets_of(np.bincount(owners, minlength=len(files)))
     catalog = Catalog(sizes, [*files], image_ids, vocab, ids)
-    return DetectionSet.wrap(columns.take(owners.argsort(kind="stable")), offsets, catalog)
+    return DetectionSet.wrap(columns.take(by_image(owners)), offsets, catalog)
 
 
 def check_truth(truth: DetectionSet) -> None:

@@ -1,5 +1,6 @@
 """The loader whose batches show as our other pictures do. Exported learners refer to it by name."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ class DetectionDL(TfmdDL):
         ncols: int | None = None,
         figsize: tuple[float, float] | None = None,
         labels: bool = True,
-        **kwargs: object,
+        imsize: float | None = None,
+        **_: object,
     ) -> object:
         """Draw up to `max_n` images of a batch with their boxes. `unique` shows several augmentations of one."""
         if b is None and unique:
@@ -43,5 +45,8 @@ class DetectionDL(TfmdDL):
         if not show:
             return decoded
         panels = [*map(self._panel, decoded[2])]
-        show_panels(panels, ncols or (nrows and -(-len(panels) // nrows)), figsize, 0, labels, ctxs)
+        if imsize and not figsize:
+            ncols = ncols or math.ceil(len(panels) / (nrows or math.isqrt(len(panels))))
+            figsize = imsize * ncols, imsize * math.ceil(len(panels) / ncols)
+        show_panels(panels, ncols or (nrows and math.ceil(len(panels) / nrows)), figsize, 0, labels, ctxs)
         return None

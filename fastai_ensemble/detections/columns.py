@@ -78,6 +78,11 @@ def offsets_of(counts: ArrayLike) -> np.ndarray:
     return offsets
 
 
+def by_image(images: np.ndarray) -> np.ndarray:
+    """The stable order of rows by their image's position. numpy sorts small types by radix, which is much faster."""
+    return images.astype(np.min_scalar_type(images.max(initial=0))).argsort(kind="stable")
+
+
 def _join_field(name: str, parts: Sequence[BoxColumns], owner: str) -> np.ndarray:
     example = next(
         part.fields[name] for part in sorted(parts, key=lambda part: not len(part.boxes)) if name in part.fields

@@ -15,6 +15,7 @@ from ..formats.results import Results
 from . import checks
 from .alignment import check_contents
 from .catalog import Catalog
+from .columns import by_image
 from .ids import sort_key
 from .turns import STATE_THE_FRAME, Frame, evident_frame
 from .vocab import BACKGROUND, first_class, match_names
@@ -149,9 +150,11 @@ def _check_images(results: Results, like: Catalog, reading: Reading, path: Path)
 
 def _frame_of(results: Results, like: Catalog, images: np.ndarray, path: Path) -> Frame:
     """Where photos were annotated on their stored pixels, results may be in those or upright."""
-    order, frames = images.argsort(kind="stable"), set()
-    for rows in np.split(order, np.flatnonzero(np.diff(images[order])) + 1) if like.turns and len(order) else ():
-        value, size, turn = results.image_ids[rows[0]], like.sizes[images[rows[0]]], (like.turns or [])[images[rows[0]]]
+    if not like.turns or not len(images):
+        return "upright"
+    order, frames = by_image(images), set()
+    for rows in np.split(order, np.flatnonzero(np.diff(images[order])) + 1):
+        value, size, turn = results.image_ids[rows[0]], like.sizes[images[rows[0]]], like.turns[images[rows[0]]]
         if size is not None and turn is not None:
             frames.add(evident_frame(f"image {value!r}", results.boxes[rows], results.sizes.get(value), size, turn))
     evident = [frame for frame in frames if frame is not None]

@@ -14,7 +14,7 @@ from ..formats.results import KEY, Metadata, Results
 from ..views import SingleView
 from . import checks
 from .catalog import Catalog, Skipped
-from .columns import BoxColumns, offsets_of
+from .columns import BoxColumns, by_image, offsets_of
 from .foreign import DROPPED, Hints, match_results, positions_in, read_ids
 from .ids import ids_of
 from .turns import turn_boxes
@@ -133,8 +133,8 @@ def from_results(results: Results, like: Catalog | None, hints: Hints, path: Pat
         with naming(f"{path}: the entry {KEY!r}"):
             catalog, regions = _from_metadata(results.metadata)
         (images, labels), frame = _match_own(results, results.metadata, path), "stored"
-    rows = images.argsort(kind="stable")
-    rows = rows[labels[rows] != DROPPED]
+    rows = by_image(images)
+    rows = rows[labels[rows] != DROPPED] if DROPPED in labels else rows
     columns = BoxColumns(results.boxes, results.scores, labels, results.fields).take(rows)
     offsets = offsets_of(np.bincount(images[rows], minlength=len(catalog.sizes)))
     boxes = turn_boxes(columns.boxes, offsets, catalog, to_upright=True) if frame == "stored" else columns.boxes
