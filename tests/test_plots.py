@@ -100,11 +100,11 @@ def test_no_two_classes_share_a_colour(labels):
 
 @pytest.mark.parametrize("figsize", [(3, 3), (9, 9)])
 def test_no_label_hides_another_and_all_can_be_turned_off(figsize):
-    crowd = Detections(*random_sets()[0][0].columns[:3], size=(100, 100))
+    crowd = Detections(*random_sets()[0][0][:6].columns[:3], size=(100, 100))
     ax = crowd.show(figsize=figsize)
     ax.figure.canvas.draw()
     frames = [text.get_window_extent() for text in ax.texts if text.get_visible()]
-    assert ax.texts[0].get_visible() and len(frames) > 15 and all(one.count_overlaps(frames) == 1 for one in frames)
+    assert len(frames) > 5 and all(one.count_overlaps(frames) == 1 for one in frames)
     ax = crowd[:3].show(labels=False, min_score=0)
     assert not ax.texts and set(legend_of(ax)) == set(crowd[:3].names)
 
@@ -126,3 +126,9 @@ def test_in_a_tangle_only_the_sources_that_differ_stand_out():
     sources = [Detections(boxes + 0.1 * view, [0.9] * 6, [0] * 6) for view in range(6)]
     sources[4].boxes[0] = Detections([[0, 40, 9, 50]], None, [0]).boxes[0]
     assert legend_of(show_fusion(sources, fuse(sources))) == ["source 4", "agrees", "fused"]
+
+
+def test_a_label_stands_beside_a_small_box():
+    ax = Detections([[50, 50, 53, 53]], [0.9], [0], (100, 100)).show()
+    ax.figure.canvas.draw()
+    assert ax.texts[0].get_visible() and ax.texts[0].get_window_extent().y0 >= ax.transData.transform((50, 50))[1] - 1

@@ -55,7 +55,7 @@ def add_legend(ax: Axes, entries: Sequence[tuple[str, Style]], **options: Any) -
 
 
 def axes_or_new(ax: Axes | None, figsize: Figsize) -> Axes:
-    return plt.subplots(figsize=figsize, layout="constrained")[1] if ax is None else ax
+    return plt.subplots(figsize=figsize, layout="compressed")[1] if ax is None else ax
 
 
 def axes_grid(n: int, ncols: int | None, figsize: Figsize, aspect: float) -> list[Axes]:
@@ -67,8 +67,8 @@ def axes_grid(n: int, ncols: int | None, figsize: Figsize, aspect: float) -> lis
         raise ValueError("there is no image to show; pass at least one, and a `max_n` above 0")
     ncols = ncols or min(n, max(2 if n == 4 else 3, math.isqrt(n)))
     nrows = math.ceil(n / ncols)
-    figsize = figsize or (_PANEL_INCHES * ncols, (_PANEL_INCHES * min(aspect, 1.5) + 0.3) * nrows)
-    _, axes = plt.subplots(nrows, ncols, figsize=figsize, squeeze=False, layout="constrained")
+    figsize = figsize or (_PANEL_INCHES * ncols, (_PANEL_INCHES * min(aspect, 1.5) + 0.6) * nrows)
+    _, axes = plt.subplots(nrows, ncols, figsize=figsize, squeeze=False, layout="compressed")
     for ax in axes.flat:
         ax.set_axis_off()
     return list(axes.flat)[:n]

@@ -58,11 +58,11 @@ def draw_outlines(
     color: ColorType,
     linewidth: float,
     linestyle: LineStyleType = "-",
-    has_halo: bool = True,
+    halo: ColorType | None = (0, 0, 0, 0.45),
 ) -> None:
     corners = found.columns.boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
-    halo = [patheffects.withStroke(linewidth=linewidth + 1, foreground="black", alpha=0.45)]
-    options: Style = {"linewidths": linewidth, "linestyles": linestyle, "path_effects": halo * has_halo}
+    effects = [] if halo is None else [patheffects.withStroke(linewidth=linewidth + 1, foreground=halo)]
+    options: Style = {"linewidths": linewidth, "linestyles": linestyle, "path_effects": effects}
     ax.add_collection(PolyCollection(list(corners), facecolors="none", edgecolors=color, **options), autolim=False)
 
 
@@ -151,7 +151,7 @@ def show_detections(
         image: A file, PIL image, array or tensor to draw them on. By default, the one that they were found in.
         truth: True boxes, drawn dashed in white.
         min_score: Fainter boxes are left out.
-        labels: Whether to write on the boxes. A label that would hide a better box's is left out.
+        labels: Whether to write on the boxes. A label that would hide a better box's, or a small box, is left out.
     """
     ax, found = axes_or_new(ax, figsize), confident(found, min_score)
     _draw_panel(ax, Panel(found, image, truth, title), colors_of([found]), labels)

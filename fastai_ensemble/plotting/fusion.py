@@ -1,6 +1,7 @@
 """Pictures of what fusion did with its sources' boxes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +14,7 @@ from .boxes import MIN_SCORE, Backdrop, confident, draw_backdrop, draw_outlines,
 from .tags import draw_tags
 
 _FEW, _CLOSE = 24, 0.7
-_FADED = (0, 0, 0, 0.12)
+_FADED = (0.5, 0.5, 0.5, 0.3)
 _FADED_KEY: Style = {"color": "0.75", "linewidth": 0.8, "path_effects": []}
 
 
@@ -23,11 +24,11 @@ def _agreeing(sources: Sequence[Detections], fused: Detections) -> list[np.ndarr
     return [(own > _CLOSE).any(1).numpy() for own in overlaps]
 
 
-def _draw_sources(ax: Axes, sources: Sequence[Detections], names: Sequence[str]) -> list[tuple[str, Style]]:
+def _draw_sources(ax: Axes, sources: Sequence[Detections], names: Sequence[str], **style: Any) -> list[tuple[str, Style]]:
     entries = []
     for index, (name, source) in enumerate(zip(names, sources)):
         if len(source):
-            draw_outlines(ax, source, linewidth=1.3, **line_style(index))
+            draw_outlines(ax, source, **style, **line_style(index))
             entries.append((name, line_style(index)))
     return entries[:MAX_LEGEND]
 
@@ -52,13 +53,16 @@ def show_fusion(
     ax, fused = axes_or_new(ax, figsize or (8, 7)), confident(fused, min_score)
     shown, entries = [confident(source, min_score) for source in sources], []
     draw_backdrop(ax, image_of(fused) if image is None else image, fused.size, [fused, *sources])
-    if sum(map(len, shown)) > _FEW:
+    is_tangle = sum(map(len, shown)) > _FEW
+    if is_tangle:
         flags = _agreeing(shown, fused)
         for source, agrees in zip(shown, flags):
-            draw_outlines(ax, source[agrees], _FADED, 0.7, has_halo=False)
-        shown, entries = [source[~agrees] for source, agrees in zip(shown, flags)], [("agrees", _FADED_KEY)]
-    draw_outlines(ax, fused, "black", 1.8 if entries else 3.5, has_halo=False)
-    entries = [*_draw_sources(ax, shown, texts), *entries, ("fused", {"color": "black"}), *draw_truth(ax, truth)]
+            draw_outlines(ax, source[agrees], _FADED, 0.6, halo=None)
+        entries = _draw_sources(ax, [one[~agrees] for one, agrees in zip(shown, flags)], texts, linewidth=0.7, halo=None)
+        entries.append(("agrees", _FADED_KEY))
+    draw_outlines(ax, fused, "black", 1.5 if is_tangle else 3.5, halo="white")
+    entries = entries or _draw_sources(ax, shown, texts, linewidth=1.3)
+    entries += [("fused", {"color": "black"}), *draw_truth(ax, truth)]
     if labels and fused.scores is not None:
         named = fused.names if len(fused) <= 8 else [""] * len(fused)
         tags = [f"{name} {score:.2f}".strip() for name, score in zip(named, fused.scores.tolist())]
