@@ -251,7 +251,7 @@ def test_version_1_went_by_position(tmp_path):
     assert saved_records(loaded, tmp_path)[0]["fastai_ensemble"]["version"] == 2
 
 
-@pytest.mark.parametrize("name", ["sub.csv", "preds.PKL", "preds.json.gz", "labels.txt", "preds.jsonl"])
+@pytest.mark.parametrize("name", ["sub.xlsx", "preds.PKL", "preds.json.gz", "labels.txt", "preds.jsonl"])
 def test_save_writes_no_format_that_the_suffix_denies(tmp_path, name):
     preds = DetectionSet([Detections([[0, 0, 9, 9]], [1], [0])])
     with pytest.raises(ValueError, match="`save` writes JSON"):
@@ -260,6 +260,10 @@ def test_save_writes_no_format_that_the_suffix_denies(tmp_path, name):
     for other in ("preds.JSON", "preds", "preds_0.5"):
         preds.save(tmp_path / other)
         assert DetectionSet.load(tmp_path / other) == preds
+    preds.save(tmp_path / "sub.csv")
+    assert (tmp_path / "sub.csv").read_text().startswith("file_name,")
+    (tmp_path / "preds.JSON").replace(tmp_path / "sub.csv")  # As 0.1.0 wrote it.
+    assert DetectionSet.load(tmp_path / "sub.csv") == preds
 
 
 def test_a_set_of_ids_alone_meets_one_of_files_by_their_stems(tmp_path):

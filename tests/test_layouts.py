@@ -278,7 +278,7 @@ def test_a_table_loads_to_its_boxes(tmp_path, name):
 
 def from_text(folder, text, **options):
     write_scenes(folder, ALL)
-    (folder / "boxes.csv").write_text(text)
+    (folder / "boxes.csv").write_text(text, "utf-8")
     return DetectionDataLoaders.from_csv(folder / "boxes.csv", **options)
 
 
@@ -329,6 +329,7 @@ def test_names_that_look_like_numbers_or_gaps_stay_names(tmp_path):
         ("file,x1,y1,x2,y2,class\nscene0,1,1,9,9,a\nscene0,1,1,,9,a\n", {}, "row 3 has only a part"),
         ("file,x1,y1,x2,y2,class\nscene0,20,1,9,9,a\n", {}, "row 2.*inverted"),
         ("file,x1,y1,x2,y2,class\nscene0,1,1,9,9,\n", {}, "row 2 has no class"),
+        ("file;x1;y1;x2;y2\nscene0;1;1;9;9\nscene0;1;1;1.024;9\n", {}, "row 3.*may group thousands"),
         ("file,x1,y1,x2,y2,class\n,1,1,9,9,a\n", {}, "row 2 has no image"),
         ('file,x1,y1,x2,y2,class\nscene0,1,1,"1,024",9,a\n', {}, "row 2: 'x2' is '1,024'"),
         ('file,bbox\nscene0,"[[1, 1, 9, 9], [2, 2, 9, 9]]"\n', {"box_format": "xyxy"}, "row 2.*four numbers"),
@@ -388,3 +389,59 @@ def test_the_quick_size_of_a_jpeg_is_pillows(tmp_path, mode, options):
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "plain.jpg").read_bytes()[:100])
     save_turned(Image.new(mode, (40, 20)), tmp_path / "turned.jpg", 6, in_xmp=bool(options))
     assert plain_jpeg_size(tmp_path / "cut.jpg") is None and plain_jpeg_size(tmp_path / "turned.jpg") is None
+
+
+def test_spellings_of_a_class_are_one_if_they_look_alike_and_else_are_named(tmp_path):
+    text = "file,x1,y1,x2,y2,class\n" + "".join(
+        f"scene0,1,1,9,9,{name}\n" for name in ("é b", "e\u0301\xa0b", "a", "A")
+    )
+    assert from_text(tmp_path, text).vocab[1:] == ["A", "a", "é b"]
+    with pytest.warns(UserWarning, match="'É b' and 'é b' are taken for two"):
+        from_text(tmp_path, text + "scene0,1,1,9,9,É b")
+
+
+def test_no_labelled_folder_is_left_out_unseen(tmp_path):
+    write_yolo(tmp_path, "Images/{split}", "Labels/{split}", "dev")
+    (tmp_path / "data.yaml").write_text(LISTED)
+    (tmp_path / "Labels/dev/scene1.txt").rename(tmp_path / "Labels/dev/SCENE1.txt")
+    (tmp_path / "Labels/dev/scene3.txt").rename(tmp_path / "Labels/dev/scene3.png.txt")
+    assert_holds(DetectionDataLoaders.from_yolo(tmp_path))
+    for kind in ("Images", "Labels"):
+        shutil.copytree(tmp_path / kind / "dev", tmp_path / kind / "train_station")
+    with pytest.raises(ValueError, match=r"train_station.*named for no split"):
+        DetectionDataLoaders.from_yolo(tmp_path)
+    shutil.rmtree(tmp_path / "Images/dev")  # The folders that are left may be classes.
+    assert len(DetectionDataLoaders.from_yolo(tmp_path, valid_pct=1).valid.items) == 5
+
+
+def test_what_is_missing_has_no_stand_in(tmp_path):
+    write_yolo(tmp_path)
+    shutil.copytree(tmp_path / "train", tmp_path / "own/train")
+    (tmp_path / "own/data.yaml").write_text(YAMLS["Roboflow"][1])
+    dls = DetectionDataLoaders.from_yolo(tmp_path / "own")
+    assert len(dls.train.items) + len(dls.valid.items) == 3
+    (tmp_path / "own/data.yaml").write_text(f"train: [train/images, extra/train/images]\n{LISTED}")
+    with pytest.raises(FileNotFoundError, match="extra/train/images"):
+        DetectionDataLoaders.from_yolo(tmp_path / "own")
+    write_yolo(root := tmp_path / "other", **BY_KIND)
+    shutil.copy(root / "images/train/scene0.png", root / "images/val")
+    dls = DetectionDataLoaders.from_yolo(root / "labels", root / "images", CLASSES)
+    assert [len(one) for one in truth_of(dls, 1)] == [0, 2, 1]
+
+
+@pytest.mark.parametrize(("column", "words"), [("is_train", ("yes", "no")), ("dataset", ("trainval", "dev"))])
+def test_a_split_column_is_read_or_refused(tmp_path, column, words):
+    text = table_text(*(f"{line},{more}" for line, more in zip(TENSORFLOW, [column, "={split}", "={split}"])))
+    assert_holds(from_text(tmp_path, text.replace("=train", words[0]).replace("=val", words[1])))
+    with pytest.raises(ValueError, match="valid_col=False"):
+        from_text(tmp_path, text.replace("=train", words[0]).replace("=val", "other"))
+
+
+def test_names_go_before_ids_and_an_images_size_is_no_boxs(tmp_path):
+    dls = from_text(tmp_path, "sep=,\nimage_id,image,x1,y1,x2,y2,class,name,,,,\n1,scene2.png,1,1,9,9,7,cat,,,,\n")
+    assert dls.train.items == [tmp_path / "scene2.png"] and dls.vocab[1:] == ["cat"]
+    with pytest.raises(ValueError, match="their image's width and height"):
+        from_text(tmp_path, "file,width,height,xmin,ymin,bw,bh\nscene0,200,120,10,20,30,30\n")
+    table = pd.DataFrame({"image": ["scene0"], "bbox": [{"x": 1, "y": 2, "w": 3, "h": 4}]}).set_index("image")
+    with pytest.raises(ValueError, match="four numbers"):
+        DetectionDataLoaders.from_df(table, tmp_path, box_format="xywh")

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import supervision
 from crowds import random_sets
-from scenes import CLASSES, SCENES, Reader, coco_loaders, results_of
+from scenes import CLASSES, SCENES, Reader, boxes_in, coco_loaders, paint, results_of, save_turned
 
 from fastai_ensemble import DetectionDataLoaders, Detections, DetectionSet, detection_learner, fuse, mean_ap
 
@@ -37,6 +37,8 @@ def test_filter_keeps_what_a_loop_would(seed):
     assert (
         preds.filter(classes="Cat") == preds.filter(classes=[1]) == DetectionSet(one[one.labels == 1] for one in preds)
     )
+    assert preds.filter(preds[0].scores[0], preds[0].labels[0])[0][0] == preds[0][0]
+    assert fuse([preds], min_score={"cat": 0.5}) == fuse([preds]).filter({"cat": 0.5})
     assert preds.filter(pd.Series({"cat": 1.0})) == DetectionSet(
         one[(one.labels == 2) | (one.scores == 1)] for one in preds
     )
@@ -148,7 +150,7 @@ def test_ultralytics_text_files_name_no_classes_and_skip_empty_images(tmp_path):
 
 
 def test_images_of_one_name_keep_their_folders_or_are_refused(tmp_path):
-    preds, targs = named_sets(stems=("a/1", "b/1", "c", "d", "e", "f"))
+    preds, targs = named_sets(stems=("a/1", "1", "c", "d", "e", "f"))
     preds.save_yolo(tmp_path / "labels")
     assert DetectionSet.load(tmp_path / "labels", targs) == preds
     with pytest.raises(ValueError, match="both be written as 'c'"):
@@ -176,3 +178,20 @@ def test_to_and_from_supervision():
 def test_one_image_is_pickled_without_the_others(tmp_path):
     stored = pickle.dumps(results_of(coco_loaders(tmp_path))[0][1])
     assert b"scene1" in stored and b"scene0" not in stored
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+def test_boxes_that_were_drawn_on_stored_pixels_come_back_from_every_format(tmp_path, orientation):
+    stored = save_turned(paint(*SCENES[0]), file := tmp_path / "turned.jpg", orientation)
+    drawn = [
+        {"file": file, "class": name, **dict(zip(("x1", "y1", "x2", "y2"), box))}
+        for name, box in boxes_in(stored).items()
+    ]
+    dls = DetectionDataLoaders.from_df(pd.DataFrame(drawn), valid_pct=1, frame="stored")
+    preds, targs = detection_learner(dls, Reader(), ["#na#", *CLASSES]).get_preds()
+    preds.save(tmp_path / "found.csv"), targs.save(tmp_path / "truth.csv"), preds.save_yolo(tmp_path / "labels")
+    preds.save_submission(tmp_path / "out.csv", layout := "name score x y w h")
+    for name in ("found.csv", "labels", "out.csv"):
+        assert DetectionSet.load(tmp_path / name, targs, layout=layout) == preds
+    again = DetectionDataLoaders.from_csv(tmp_path / "truth.csv", valid_pct=1)
+    assert again.valid_ds[0][1].tolist() == preds[0].boxes.tolist()

@@ -59,8 +59,8 @@ def test_equal_to_pycocotools_whatever_the_ties_and_the_order(tmp_path, seed):
     assert mean_ap(preds, targs).map == expected == mean_ap(preds[rng.permutation(6)], targs[rng.permutation(6)]).map
     assert Scorer(targs)(preds) == expected
     for metric in ("map", "f1"):
-        part = Scorer(targs[[4, 1]], metric)(preds[[4, 1]])
-        assert Scorer(targs, metric).on_subsets(preds, [np.array([4, 1])])[0] == pytest.approx(part)
+        part = Scorer(targs[[4, 1]], metric, 0.5)(preds[[4, 1]])
+        assert Scorer(targs, metric, 0.5).on_subsets(preds, [np.array([4, 1])])[0, 0] == pytest.approx(part)
 
 
 def test_the_metric_orders_ties_by_id_too(tmp_path):

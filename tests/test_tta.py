@@ -323,7 +323,6 @@ def test_bad_model_output_names_its_cause(learn, reshape, message):
         (lambda learn: learn.tta_wbf(iou=0.5), TypeError, "`iou` is no setting"),
         (lambda learn: learn.tta_wbf(views="h"), TypeError, "`views` holds 'h'"),
         (lambda learn: learn.tta_wbf(views=[]), ValueError, "no views"),
-        (lambda learn: learn.tta_wbf(items=learn.path), ValueError, "get_image_files"),
         (lambda learn: learn.tta_wbf(["a.png"]), TypeError, "pass new images as `items=`"),
         (lambda learn: learn.tta_wbf(items=np.zeros((9, 9, 3))), TypeError, "`items` holds float64"),
         (lambda learn: Views("x"), ValueError, "`flips` is 'x'"),

@@ -92,13 +92,13 @@ def test_scores_on_subsets_are_those_of_the_subsets():
     (preds, *_), targs = random_sets()
     rows = np.arange(3, 40, 3)
     result = mean_ap(preds[rows], targs[rows])
-    assert [Scorer(targs, metric).on_subsets(preds, [rows])[0] for metric in ("map", "ap50")] == pytest.approx(
+    assert [Scorer(targs, metric).on_subsets(preds, [rows])[0, 0] for metric in ("map", "ap50")] == pytest.approx(
         [result.map, result.ap50]
     )
     boxes = [[0, 0, 9, 9], [20, 0, 29, 9], [40, 0, 49, 9]]
     truth = DetectionSet([Detections(boxes, None, [1, 1, 1])])
     found = DetectionSet([Detections([*boxes, boxes[0]], [0.5, 0.49, 0.9, 0.9], [1, 1, 2, 1])])
-    assert Scorer(truth, "f1")(found) == pytest.approx(2 * 1 / (3 + 3))
+    assert Scorer(truth, "f1", 0.5)(found) == pytest.approx(2 * 1 / (3 + 3))
 
 
 def test_the_comparison_agrees_with_a_plain_bootstrap():

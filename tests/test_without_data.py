@@ -112,3 +112,26 @@ def test_a_program_from_torch_export_predicts():
     learn = detection_learner(None, model, classes=["spot"], fixed_size=64)
     preds, _ = learn.get_preds(items=[paint((128, 128), {})] * 2)
     assert preds[1].boxes.tolist() == [[8, 12, 40, 60]] and preds[1].names == ["spot"]
+
+
+def test_a_trace_that_sees_only_its_first_image_gets_no_other(tmp_path):
+    def traced(images):
+        return as_arrays(torch.cat([images[:1], images[1:] * 0]))
+
+    assert_finds(detection_learner(coco_loaders(tmp_path), traced).tta_wbf()[0])
+
+
+class Named(nn.Module):
+    """Gives supervision's boxes with names, and ids that count from 0."""
+
+    def forward(self, images):
+        found = as_supervision(images)
+        for one in found:
+            one.class_id, one.data["class_name"] = one.class_id - 1, np.array(VOCAB)[one.class_id]
+        return found
+
+
+@pytest.mark.parametrize("classes", [None, CLASSES])
+def test_supervisions_boxes_may_be_of_other_classes_in_each_image(tmp_path, classes):
+    dls = coco_loaders(tmp_path)
+    assert_finds(detection_learner(dls, Named(), classes).get_preds()[0])

@@ -116,8 +116,9 @@ def test_a_new_head_keeps_the_classes_that_it_had(tmp_path):
     dls, model = coco_loaders(tmp_path), yolo(names=dict(enumerate(["cat", "dog", "cow", "hen"])))
     with pytest.raises(ValueError, match="new_head=True"):
         detection_learner(dls, model)
-    model.model.names[2], before = "red", model.model.model[-1].cv3[0][-1].weight.clone()
-    learn = detection_learner(dls, model, new_head=True)
+    before = model.model.model[-1].cv3[0][-1].weight.half().float()
+    model.model.names[2] = "rot"
+    learn = detection_learner(dls, model.half(), classes={"rot": "red"}, new_head=True)
     assert list(model.names.values()) == CLASSES and torch.equal(learn.model.model[-1].cv3[0][-1].weight[2], before[2])
     assert np.isfinite(learn.validate()[0]) and set(learn.predict(noise((SIDE, 96))).names) <= set(CLASSES)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..detections import checks
+from ..detections import Detections, checks
 from ..detections.columns import BoxColumns, offsets_of
 from ..detections.vocab import first_class
 from ..modes import modes_restored
@@ -134,12 +134,19 @@ class Detector(MatchedModel):
             )
         return read_grid(output, n_classes)._replace(names=names)
 
+    def _from_supervision(self, output: object) -> object:
+        """Its `Detections` as records: by their ids if the model's classes are known, or else by their names."""
+        if not isinstance(output, list | tuple) or not all(hasattr(one, "xyxy") for one in output):
+            return output
+        vocab = self.vocab if self.label_of_class is None else None
+        return [Detections.from_supervision(one, vocab=vocab).to_torchvision() for one in output]
+
     def find(self, output: object, images: Tensor) -> BatchBoxes:
         """The boxes in `output`, by the user's `decode` or else by `read`."""
         if self.custom_decode is None:
-            found = self.read(output, images)
+            found = self.read(self._from_supervision(output), images)
         else:
-            found = read_plain(output := self.custom_decode(output, images))
+            found = read_plain(self._from_supervision(output := self.custom_decode(output, images)))
         if found is None:
             raise ValueError(f"{self._what} is not understood: it is {describe(output)}. {_HOW_TO_DECODE}")
         if len(found.counts) != len(images):

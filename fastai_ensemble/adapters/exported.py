@@ -42,7 +42,7 @@ def as_module(model: object) -> nn.Module:
 
 
 class ExportedDetector(Detector):
-    """One whose batch size may have been fixed when it was exported."""
+    """It gets one image at a time. A trace fixes the batch's size, and may then find nothing in the other images."""
 
     @staticmethod
     def recognises(module: nn.Module) -> bool:
@@ -50,7 +50,7 @@ class ExportedDetector(Detector):
 
     @property
     def input(self) -> InputSpec:
-        return InputSpec(takes_batches=None)
+        return InputSpec(takes_batches=False)
 
     def read(self, output: object, images: Tensor) -> BatchBoxes | None:
         is_lone_tensor = isinstance(output, list | tuple) and len(output) == 1 and isinstance(output[0], Tensor)

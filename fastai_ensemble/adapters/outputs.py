@@ -76,7 +76,6 @@ def read_plain(output: object) -> BatchBoxes | None:
         return from_rows(output) if output.ndim == 3 and output.shape[2] == 6 else None
     if not isinstance(output, list | tuple | DetectionSet):
         return None
-    output = [Detections.from_supervision(one) if hasattr(one, "xyxy") else one for one in output]
     records = [one.to_torchvision() if isinstance(one, Detections) else one for one in output]
     if not all(isinstance(one, Mapping) and one.keys() >= set(_KEYS) for one in records):
         return None

@@ -1,4 +1,4 @@
-"""Finding the sizes and batches that an unknown model takes, once, on images of our own."""
+"""Finding the sizes that an unknown model takes, once, on images of our own."""
 
 import re
 from bisect import bisect_left
@@ -16,7 +16,6 @@ _STRIDES = [1 << power for power in range(8)]
 _MIN_SIDES = [32, 64, 128, 256]
 _NOT_ABOUT_SIZE = re.compile(r"memory|alloc|to have \d+ channels|channel dimension|same device|should be the same")
 _found: WeakKeyDictionary[nn.Module, tuple[int, int]] = WeakKeyDictionary()
-_takes_batches: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 def _trial(stride: int, side: int) -> Size:
@@ -36,8 +35,11 @@ def _search(takes: Callable[[Size], bool]) -> tuple[int, int] | None:
     return 1, next((side for side in _MIN_SIDES[1:-1] if takes(_trial(1, side))), _MIN_SIDES[-1])
 
 
-def _with_sizes(adapter: Adapter[object], spec: InputSpec, like: Tensor) -> InputSpec:
-    """A model that takes none of the trials gets the loader's own size alone."""
+def probe(adapter: Adapter[object], spec: InputSpec, like: Tensor) -> InputSpec:
+    """`spec`, with what it leaves unknown filled in. Only the channels, type and device of `like` count.
+
+    A model that takes none of the trials gets the loader's own size alone.
+    """
     if spec.stride is not None or spec.fixed_size is not None or spec.takes_loader_size_only:
         return spec
 
@@ -59,22 +61,3 @@ def _with_sizes(adapter: Adapter[object], spec: InputSpec, like: Tensor) -> Inpu
         return replace(spec, takes_loader_size_only=True)
     stride, min_side = _found[adapter.model] = found
     return replace(spec, stride=stride, min_side=min_side)
-
-
-def _takes_two(adapter: Adapter[object], size: Size, like: Tensor) -> bool:
-    images = like.new_zeros(2, like.shape[1], size[1], size[0])
-    try:
-        return len(adapter.split(adapter.forward(images), images)) == 2
-    except Exception:  # One image at a time is right for any model, and shows whatever else is wrong.
-        return False
-
-
-def probe(adapter: Adapter[object], spec: InputSpec, like: Tensor) -> InputSpec:
-    """`spec`, with what it leaves unknown filled in. The pixels of `like`, a batch from the loader, do not count."""
-    spec = _with_sizes(adapter, spec, like)
-    if spec.takes_batches is not None:
-        return spec
-    if adapter.model not in _takes_batches:
-        size = spec.only_size((like.shape[-1], like.shape[-2])) or spec.padded((128, 128))
-        _takes_batches[adapter.model] = _takes_two(adapter, size, like)
-    return replace(spec, takes_batches=_takes_batches[adapter.model])

@@ -41,8 +41,7 @@ class InputSpec:
     """Whether both sides must be equal."""
     fill: float | None = None
     """The value of padding after normalising, if that is not black."""
-    takes_batches: bool | None = True
-    """Whether it takes several images at once. `None` where that is unknown, and left to `probe`."""
+    takes_batches: bool = True
     sizing: Sizing | None = None
     """How its images are resized."""
     is_binding: bool = False

@@ -38,6 +38,7 @@ def inner_module(model: Any) -> object:
             f"this YOLO is the exported file {model.model}; load its .pt checkpoint, or pass a function that runs the "
             "file, with `classes=` and `fixed_size=`"
         )
+    model.predictor = None  # It holds a copy of the weights, which training would leave stale.
     return model.model
 
 
@@ -138,7 +139,7 @@ class YoloDetector(Detector):
     def replace_head(self, names: list[str]) -> None:
         if not self._is_served:
             return super().replace_head(names)
-        head, old_classes = self._head, match_names(names, self.own_names() or [])
+        head, old_classes = self._head, match_names(names, self.names or self.own_names() or [])
         for branches in filter(None, (head.cv3, getattr(head, "one2one_cv3", None))):
             for branch, stride in zip(branches, head.stride.tolist()):
                 branch[-1] = _classifier(branch[-1], old_classes, stride)
@@ -195,7 +196,10 @@ class YoloDetector(Detector):
         return output[0].sum() / self._batch_size
 
     def before_training(self) -> None:
-        if not any(one.requires_grad for one in self.core.parameters()):  # As Ultralytics saves its checkpoints.
+        """Ultralytics saves its checkpoints frozen, and in 16 bits."""
+        if next(self.core.parameters()).is_cpu:
+            self.core.float()
+        if not any(one.requires_grad for one in self.core.parameters()):
             for one in set(self.core.parameters()) - set(self.constants()):
                 one.requires_grad_()
 

@@ -1,5 +1,6 @@
 """From what an annotation file says to a set of true boxes, and whether such a set can be right."""
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from ..detections import BACKGROUND, DetectionSet
 from ..detections.catalog import Catalog
 from ..detections.columns import BoxColumns, by_image, offsets_of
+from ..detections.vocab import loose_name
 from ..formats.annotations import AnnotationFile
 from ..formats.boxes import to_pixels
 from ..geometry import Size
@@ -41,6 +43,15 @@ def as_set(annotations: AnnotationFile, real_sizes: Sequence[Size] = ()) -> Dete
     return DetectionSet.wrap(columns.take(by_image(owners)), offsets, catalog)
 
 
+def warn_of_twins(names: Sequence[str]) -> None:
+    """Classes that differ by a slip of the hand. Single letters, as in reading text, are meant to differ by case."""
+    first_of: dict[str, str] = {}
+    for name in names:
+        if len(name) > 1 and (twin := first_of.setdefault(loose_name(name).rstrip("."), name)) != name:
+            text = f"the classes {twin!r} and {name!r} are taken for two; if they are one, spell them alike"
+            return warnings.warn(text, stacklevel=5)
+
+
 def check_truth(truth: DetectionSet) -> None:
     """Refuse boxes that are evidently no truth for their images, whose sizes `truth` must know."""
     (boxes, scores, labels, _), images = truth.columns, truth.image_of_each_box()
@@ -72,7 +83,11 @@ def check_truth(truth: DetectionSet) -> None:
             f"{first_of(is_tiny)} lie within a pixel of the corner, so they seem to be shares of the image, from 0 to "
             "1. For a table pass `normalized=True`; otherwise multiply them by its width and height"
         )
-    inside = boxes.clip(0, np.tile(np.array(truth.catalog.sizes), 2)[images])
+    sizes = np.array(truth.catalog.sizes)[images]
+    is_shifted = (abs(boxes[:, 2:] - boxes[:, :2] - sizes) < 0.01).all(1) & (abs(boxes[:, :2]) > 1).any(1)
+    if is_shifted.sum() > _MOST_ODD_BOXES * len(boxes):
+        raise ValueError(f"{first_of(is_shifted)} have their image's width and height; in a table, pass `box_cols=`")
+    inside = boxes.clip(0, np.tile(sizes, 2))
     if (is_outside := (inside[:, 2:] - inside[:, :2]).prod(1) < areas / 2).sum() > _MOST_ODD_BOXES * len(boxes):
         raise ValueError(
             f"{first_of(is_outside)} lie mostly outside their images. Check the boxes' format, and that they were "

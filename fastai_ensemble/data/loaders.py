@@ -31,7 +31,7 @@ from ..formats.images import Header
 from ..formats.table_columns import Column, Stated
 from ..formats.voc import read_voc
 from ..formats.yolo import read_yolo
-from .annotations import as_set, check_truth
+from .annotations import as_set, check_truth, warn_of_twins
 from .fitting import without_reflection
 from .frames import header_of, in_upright_frame
 from .internals import cast_targets
@@ -71,6 +71,7 @@ def _as_annotations(truth: DetectionSet, files: list[Path], headers: list[Header
     vocab = [BACKGROUND, *(name for name in truth.vocab or () if name != BACKGROUND)]
     truth = in_upright_frame(truth.with_vocab(vocab), files, headers, frame)
     check_truth(truth)
+    warn_of_twins(vocab)
     catalog = Catalog(
         truth.catalog.sizes,
         [*files],
@@ -208,7 +209,7 @@ class DetectionDataLoaders(DataLoaders):
         label_col: Column | Literal[False] | None = None,
         box_format: BoxFormat | None = None,
         normalized: bool | None = None,
-        valid_col: Column | None = None,
+        valid_col: Column | Literal[False] | None = None,
         **kwargs: Any,
     ) -> Self:
         """Create from a table with a row for each box. A row with an empty box stands for an image without objects.
@@ -223,7 +224,7 @@ class DetectionDataLoaders(DataLoaders):
             label_col: The class. `False` makes every box an `'object'`, as does a table without such a column.
             box_format: `'xyxy'`, `'xywh'`, `'cxcywh'` or `'yxyx'`. It is needed unless the columns' names tell it.
             normalized: Whether the boxes are in shares of the image. By default only Open Images' `XMin`... are.
-            valid_col: True for validation, or the name of each image's split.
+            valid_col: True for validation, or the name of each image's split. `False` takes none.
             kwargs: See `from_detections`.
         """
         stated = Stated(fn_col, box_cols, label_col, box_format, normalized, valid_col)

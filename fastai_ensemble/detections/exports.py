@@ -22,6 +22,9 @@ from .saving import Contents
 from .turns import turn_boxes
 from .vocab import first_class
 
+_COLUMNS = ["file_name", "width", "height", "class", "x1", "y1", "x2", "y2"]
+"""Those of our own tables, whose boxes are upright."""
+
 
 def _file_names(catalog: Catalog, with_suffix: bool) -> list[str]:
     """What tells each image from the others: its file's name with as few folders as will do, or else its id."""
@@ -50,14 +53,9 @@ def _class_names(catalog: Catalog, labels: np.ndarray) -> list[str]:
 def save_table(contents: Contents, path: Path) -> None:
     columns, offsets, catalog, _ = contents
     columns.check(catalog.vocab)
-    turns = catalog.turns or [None] * len(catalog.sizes)
-    sizes = [
-        turn.turned_size(size) if turn and size else size or (None, None) for size, turn in zip(catalog.sizes, turns)
-    ]
-    images = pd.DataFrame(sizes, columns=["width", "height"], dtype="Int64")
+    images = pd.DataFrame([size or (None, None) for size in catalog.sizes], columns=_COLUMNS[1:3], dtype="Int64")
     images.insert(0, "file_name", [*map(as_cell, _file_names(catalog, with_suffix=True))])
-    corners = turn_boxes(columns.boxes, offsets, catalog, to_upright=False)
-    boxes = pd.DataFrame(corners, np.arange(len(images)).repeat(np.diff(offsets)), ["x1", "y1", "x2", "y2"])
+    boxes = pd.DataFrame(columns.boxes, np.arange(len(images)).repeat(np.diff(offsets)), _COLUMNS[4:])
     boxes.insert(0, "class", np.array([*map(as_cell, _class_names(catalog, columns.labels))], object)[columns.labels])
     if columns.scores is not None:
         boxes["score"] = columns.scores
@@ -111,7 +109,9 @@ def save_yolo(contents: Contents, folder: Path) -> None:
     first, stems = first_class(catalog.vocab), _file_names(catalog, with_suffix=False)
     if first and not columns.labels.all():
         raise ValueError("the set has boxes of the background, which is no class to YOLO; `filter` them out")
-    if odd := [stem for stem in stems if {"", "..", "classes"} & set(stem.split("/")) or ":" in stem]:
+    if odd := [
+        stem for stem in stems if {"", "..", "classes"} & set(stem.split("/")) or ":" in stem or "/." in f"/{stem}"
+    ]:
         raise ValueError(f"the image {odd[0]!r} cannot give its name to a label file in {folder}; rename it")
     names = catalog.vocab and catalog.vocab[first:]
     yolo.write_yolo(folder, stems, offsets, columns.boxes / extents, columns.labels - first, columns.scores, names)
@@ -124,7 +124,7 @@ def _in_pixels(results: Results, like: Catalog | None, hints: Hints, path: Path)
             f"the boxes of {path} are in shares of their images; pass `like=`, a set that knows their sizes"
         )
     images, _ = find_images(results, like, hints.by, path)
-    return results._replace(boxes=to_pixels(results.boxes, _known_sizes(like, "`like`"), images), are_upright=True)
+    return results._replace(boxes=to_pixels(results.boxes, _known_sizes(like, "`like`"), images), frame="upright")
 
 
 def _classes_of(like: Catalog | None) -> list[str]:
@@ -135,7 +135,7 @@ def read_yolo_results(folder: Path, like: Catalog | None, hints: Hints) -> Resul
     """Without a file of names, the classes are those of `like`, from 0."""
     files = yolo.label_files(folder)
     rows = yolo.read_rows([os.path.join(folder, file) for file in files])
-    if not files or np.isnan(rows.scores).any():
+    if not (files or names_under(folder)) or np.isnan(rows.scores).any():
         raise ValueError(
             f"{rows.place(int(np.isnan(rows.scores).argmax())) if files else folder} has no scored box. "
             "Ultralytics writes scores with `save_conf=True`; true labels are read by `from_yolo`"
@@ -156,7 +156,7 @@ def _read_submission(file: CsvFile, words: str | None, like: Catalog | None, hin
         raise ValueError(f"{file.path} is a submission; pass its words for one box, such as `layout='score x y w h'`")
     names = _classes_of(like) or [tables.ONLY_CLASS] if hints.classes is None else []
     only = "0" if hints.classes is not None else names[0] if len(names) == 1 else None
-    results = submissions.read_submission(file, submissions.Layout.parse(words), only)
+    results = submissions.read_submission(file, submissions.Layout.parse(words), only)._replace(frame="stored")
     if results.class_names or like is None or like.vocab is None:
         return results
     ids = zip(_class_ids(like) or (), like.vocab)
@@ -186,5 +186,6 @@ def read_table_results(path: Path, words: str | None, like: Catalog | None, hint
         dict(zip(spellings, spellings)),
         {} if are_ids else dict(zip(names, names)),
         {name: size for name, size in zip(spellings, tables.read_sizes(table, owners)) if size},
+        frame="upright" if file.names[: len(_COLUMNS)] == _COLUMNS else None,
     )
     return _in_pixels(results, like, hints, path) if table.columns.are_shares else results

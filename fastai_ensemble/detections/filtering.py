@@ -21,7 +21,7 @@ Chosen = str | int | Iterable[str | int]
 def _as_labels(classes: Iterable[str | int], vocab: list[str] | None, argument: str) -> list[int]:
     labels, names = [], [str(one) for one in classes]
     for one, found in zip(classes, match_names(names, vocab or [])):
-        label = int(one) if isinstance(one, Integral | Tensor) else found
+        label = int(one) if isinstance(one, Integral) else found
         if label < 0 or (vocab is not None and label >= len(vocab)):
             raise ValueError(f"`{argument}` holds {one!r}, but the classes are {preview(vocab or [], 12) or 'unnamed'}")
         labels.append(label)
@@ -29,11 +29,18 @@ def _as_labels(classes: Iterable[str | int], vocab: list[str] | None, argument: 
 
 
 def _as_threshold(value: object) -> np.float32:
+    value = value.item() if isinstance(value, Tensor | np.ndarray) and not value.ndim else value
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"`min_score` is {value!r}; pass a score, or a dict with one for each class")
     if not 0 <= float(value) <= 1:
         raise ValueError(f"`min_score` is {value}; pass a score from 0 to 1")
     return np.float32(value)
+
+
+def check_min_score(min_score: MinScore | None) -> None:
+    """As far as that can be done without the classes."""
+    for one in dict(min_score.items()).values() if isinstance(min_score, Mapping | pd.Series) else [min_score or 0]:
+        _as_threshold(one)
 
 
 def _thresholds(min_score: MinScore, labels: np.ndarray, vocab: list[str] | None) -> np.ndarray | np.float32:
@@ -58,6 +65,7 @@ def kept_rows(
     if min_score is not None:
         kept &= columns.predicted_scores("this set") >= _thresholds(min_score, columns.labels, vocab)
     if classes is not None:
+        classes = classes.tolist() if isinstance(classes, Tensor | np.ndarray) else classes
         listed = [*classes] if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
         kept &= np.isin(columns.labels, _as_labels(listed, vocab, "classes"))
     if max_boxes is not None:

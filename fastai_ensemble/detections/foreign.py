@@ -4,13 +4,14 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ..formats.json_files import Id, id_key, naming, number_key
-from ..formats.paths import File, FileIndex, as_posix, stem_of
+from ..formats.paths import File, FileIndex, as_posix, short_names, stem_of
 from ..formats.results import Results
 from . import checks
 from .alignment import check_contents
@@ -65,9 +66,19 @@ def _read_as_files(results: Results, files: list[File | None]) -> Reading:
     by_stem = FileIndex(None if file is None else os.path.splitext(as_posix(file))[0] for file in files)
     by_number = FileIndex(None if file is None else number_key(stem_of(file)) for file in files)
 
+    @cache
+    def as_we_write() -> dict[str, list[int]]:
+        """`a.jpg` beside `y/a.jpg` would fit both by its tail."""
+        positions: dict[str, list[int]] = {}
+        for image, name in enumerate(short_names(files)):
+            for spelling in {name, os.path.splitext(name)[0]}:
+                positions.setdefault(spelling, []).append(image)
+        return positions
+
     def position(value: Id) -> int:
         name = results.file_names.get(value) or id_key(value)
         found = by_name.find(name) or by_stem.find(name) or by_number.find(number_key(name))
+        found = found if len(found) < 2 else as_we_write().get(name, found)
         return found[0] if len(found) == 1 else -1
 
     reading = {value: position(value) for value in set(results.image_ids)}
@@ -188,5 +199,4 @@ def match_results(results: Results, like: Catalog | None, hints: Hints, path: Pa
     if like is not None:
         _check_images(results, like, reading, path)
     labels = _labels_like(results, catalog, names, path)
-    frame = "upright" if results.are_upright else frame
-    return Matched(catalog, images, labels, frame or _frame_of(results, catalog, images, path))
+    return Matched(catalog, images, labels, frame or results.frame or _frame_of(results, catalog, images, path))

@@ -1,20 +1,21 @@
 """Lists of class names, and matching one to another."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 BACKGROUND = "#na#"
 """fastai's name for label 0, which marks the padding rows of a batch."""
 
 
+def loose_name(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().replace("_", " ").strip()
+
+
 def match_names(names: Sequence[str], vocab: Sequence[str]) -> list[int]:
     """Each name's index in `vocab`, or -1. An exact match wins over one that differs in case, spaces or underscores."""
-
-    def loose(name: str) -> str:
-        return name.casefold().replace("_", " ").strip()
-
     exact = {name: label for label, name in enumerate(vocab)}
-    near = {loose(name): label for label, name in enumerate(vocab)}
-    return [exact.get(name, near.get(loose(name), -1)) for name in names]
+    near = {loose_name(name): label for label, name in enumerate(vocab)}
+    return [exact.get(name, near.get(loose_name(name), -1)) for name in names]
 
 
 def first_class(vocab: Sequence[str] | None) -> int:

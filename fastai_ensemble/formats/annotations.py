@@ -1,6 +1,7 @@
 """What an annotation file says, whatever its format."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,10 +13,11 @@ from .json_files import Id
 
 Split = Literal["train", "valid", "test"]
 _SPLIT_OF_WORD: dict[str, Split] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "validate"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "valid"),
+    **dict.fromkeys(("test", "testing", "holdout"), "test"),
 }
+_FILLERS = {"images", "image", "labels", "data", "set", "split", "autosplit", "list", "obj", "annotations"}
 
 
 class AnnotationFile(NamedTuple):
@@ -46,7 +48,23 @@ def as_stated_size(width: str | float | None, height: str | float | None) -> Siz
     return size if min(size) > 0 else None
 
 
-def split_in(name: str) -> Split | None:
-    """The split that a name such as `val2017` or `instances_train` tells, if it tells one."""
-    found = {_SPLIT_OF_WORD[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_OF_WORD}
-    return found.pop() if len(found) == 1 else None
+def as_class_name(text: str) -> str:
+    """Without the differences that nobody sees: in the kind of its spaces, and in how its accents are spelled."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def split_in(name: str, may_say_more: bool = False) -> Split | None:
+    """The split that a name such as `val2017` tells, if any. `train_station` does only if it `may_say_more`."""
+    words = set(re.findall("[a-z]+", name.lower())) - _FILLERS
+    found = {_SPLIT_OF_WORD[word] for word in words & _SPLIT_OF_WORD.keys()}
+    return found.pop() if len(found) == 1 and (may_say_more or words <= _SPLIT_OF_WORD.keys()) else None
+
+
+def split_of_path(path: str) -> Split | None:
+    """That of the innermost folder that tells one."""
+    return next(filter(None, map(split_in, reversed(path.split("/")))), None)
+
+
+def without_unions(files: list[Path]) -> list[Path]:
+    """The files of one split, less a `trainval` that stands beside its parts."""
+    return [file for file in files if "trainval" not in str(file).lower()] or files

@@ -78,8 +78,8 @@ def boxes_of(records: Sequence[Boxed], place: Place) -> np.ndarray:
     corners = to_corners(values.reshape(-1, 4), "xywh")
     if (row := first_invalid(corners)) is not None:
         raise ValueError(
-            f"{place(row)}: 'bbox' is {list(records[row].bbox)}; its numbers must be finite, and its width and height "
-            "not negative"
+            f"{place(row)}: 'bbox' is [{', '.join(f'{one:g}' for one in records[row].bbox)}]; its numbers must be "
+            "finite, and its width and height not negative"
         )
     attributes = [one.attributes for one in records]
     for row, own in enumerate(attributes if any(attributes) else ()):

@@ -1,20 +1,27 @@
 """Reading a folder with a COCO file for each split, as Roboflow and COCO itself lay them out."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
 
-from .annotations import AnnotationFile, Split, split_in
+from .annotations import AnnotationFile, Split, split_in, split_of_path, without_unions
 from .coco import read_coco
 from .json_files import Id
-from .paths import files_under
+from .paths import files_under, images_under
+
+
+def _is_a_list(file: Path) -> bool:
+    """As results are."""
+    with file.open("rb") as opened:
+        return opened.read(1) == b"["
 
 
 def _annotation_files(root: Path) -> dict[Split, Path]:
     found: dict[Split, list[Path]] = {"train": [], "valid": [], "test": []}
-    files = [*map(Path, files_under(root, (".json",)))]
+    files = [Path(file) for file in files_under(root, (".json",)) if not _is_a_list(root / file)]
     for file in files:
-        if split := split_in(file.stem) or split_in(str(file.parent)):
+        if split := split_in(file.stem, may_say_more=True) or split_of_path(file.parent.as_posix()):
             found[split].append(file)
     if len(files) == 1 and not any(found.values()):
         found["train"] = files
@@ -22,7 +29,7 @@ def _annotation_files(root: Path) -> dict[Split, Path]:
     for split, own in found.items():
         # Captions and keypoints lie beside COCO's own boxes, and its test set has none.
         own = [file for file in own if not file.name.startswith(("captions_", "person_keypoints_", "image_info_"))]
-        if len(own) > 1:
+        if len(own := without_unions(own)) > 1:
             raise ValueError(f"{root} has both {own[0]} and {own[1]} for the {split} split; pass the file to read")
         if own:
             chosen[split] = own[0]
@@ -30,15 +37,22 @@ def _annotation_files(root: Path) -> dict[Split, Path]:
         raise ValueError(
             f"{root} holds no JSON file in a folder, or with a name, such as train or valid; pass the file"
         )
+    folders, known = {file.parent for file in chosen.values()}, {file for own in found.values() for file in own}
+    names = {file.name for file in chosen.values()}
+    if others := [file for file in files if file not in known and (file.parent in folders or file.name in names)]:
+        warnings.warn(f"{root / others[0]} is named for no split, and is not read", stacklevel=4)
     return chosen
 
 
 def _image_folder(root: Path, file: Path, split: Split, given: Path | None) -> Path:
     """The folder that is named for the split, where there is one: two splits may use the same names."""
-    if given is None and split_in(str(file.parent)):
-        return root / file.parts[0] if split_in(file.parts[0]) else root / file.parent
+    for own in file.parents[:-1] if given is None else ():
+        if split_in(own.name) and images_under(root / own):
+            return root / own
     parents = [given] if given else [root, root / "images"]
-    folders = [one for parent in parents if parent.is_dir() for one in parent.iterdir() if split_in(one.name) == split]
+    folders = [
+        one for parent in parents if parent.is_dir() for one in parent.iterdir() if split_in(one.name, True) == split
+    ]
     folders = [one for one in folders if one.is_dir()]
     named = [one for one in folders if file.stem.endswith(one.name)] or folders
     return named[0] if len(named) == 1 else given or root

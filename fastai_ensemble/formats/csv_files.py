@@ -2,12 +2,15 @@
 
 import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 
 from .json_files import naming
+from .paths import is_image
 from .writing import write_whole
 
 _FORMULA = re.compile(r"'*\s*[=+@-]|'*[\t\r]")
@@ -30,27 +33,39 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     write_whole(path, [table.to_csv(index=False, lineterminator="\r\n").encode()])
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    with naming(str(path)):
+        try:
+            yield
+        except UnicodeDecodeError:
+            raise ValueError("it is not in UTF-8; save it as that, or read it with pandas and call `from_df`") from None
+
+
 class CsvFile:
-    """A file whose first line is read at once. Commas, semicolons or tabs part its cells."""
+    """A file whose first lines are read at once. Commas, semicolons or tabs part its cells."""
 
     def __init__(self, path: Path, has_header: bool | None = None) -> None:
-        with naming(str(path)), path.open(encoding="utf-8-sig", newline="") as file:
-            line = next((line for line in file if line.strip(",;\t \r\n")), "")
-        self.path, self.delimiter = path, max(",;\t", key=line.count)
-        cells = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True), [])
-        if has_header is None:  # No column is named by a number, and a row of data has numbers or gaps for its box.
-            is_value = [not cell.strip() or bool(_NUMBER.fullmatch(cell)) for cell in cells]
-            has_header = sum(is_value) < 4 or cells == [str(position) for position in range(len(cells))]
+        with _reading(path), path.open(encoding="utf-8-sig", newline="") as file:
+            lines = [*islice((line for line in file if line.strip(",;\t \r\n")), 3), "", "", ""]
+        self.n_skipped = int(lines[0].startswith("sep="))  # A line for Excel.
+        self.path, self.delimiter, lines = path, max(",;\t", key=lines[0].count), lines[self.n_skipped :]
+        cells, second = (next(csv.reader([one], delimiter=self.delimiter, skipinitialspace=True)) for one in lines[:2])
+        if has_header is None:  # No column is named by a number or an image.
+            is_data = sum(map(bool, map(_NUMBER.fullmatch, cells))) >= 4 or any(map(is_image, cells))
+            has_header = not is_data or cells == [str(position) for position in range(len(cells))]
+        self.first_row = second if has_header else cells
         self.has_header = has_header
         self.names: list[str] | list[int] = [cell.strip() for cell in cells] if has_header else [*range(len(cells))]
 
     def read(self, text_columns: Iterable[int]) -> pd.DataFrame:
         """The rows, indexed by their line. Only an empty cell is missing, so a class may be called `NA`."""
-        with naming(str(self.path)):
+        with _reading(self.path):
             table = pd.read_csv(
                 self.path,
                 sep=self.delimiter,
                 header=0 if self.has_header else None,
+                skiprows=self.n_skipped,
                 index_col=False,
                 dtype=dict.fromkeys(text_columns, object),
                 keep_default_na=False,
@@ -59,5 +74,5 @@ class CsvFile:
                 float_precision="round_trip",
                 low_memory=False,
             )
-        table.index += 1 + self.has_header
+        table.index += 1 + self.has_header + self.n_skipped
         return table

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from .json_files import number_key
-from .paths import IMAGE_SUFFIXES, FileIndex, as_posix, images_under, stem_of
+from .paths import FileIndex, as_posix, images_under, is_image, stem_of
 
 
 class ImageFolder:
@@ -33,7 +33,7 @@ class ImageFolder:
 
     def _look_up(self, name: str) -> list[int]:
         name_in_url = unquote(name).rpartition("?d=")[2]  # As Label Studio serves files.
-        if name.lower().endswith(IMAGE_SUFFIXES):
+        if is_image(name):
             return self._by_name.find(name) or self._by_name.find(name_in_url)
         return self._by_stem.find(name) or self._by_name.find(name_in_url) or self._by_number.find(number_key(name))
 

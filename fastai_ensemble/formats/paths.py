@@ -18,6 +18,10 @@ def as_posix(file: File) -> str:
     return os.fspath(file).replace("\\", "/")
 
 
+def is_image(name: str) -> bool:
+    return name.strip().lower().endswith(IMAGE_SUFFIXES)
+
+
 def name_of(file: File) -> str:
     """The path without its folders."""
     return as_posix(file).rpartition("/")[2]

@@ -8,7 +8,7 @@ single box has no record, and holds that object alone.
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict, cast
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
 import msgspec
 import numpy as np
@@ -63,8 +63,8 @@ class Results(NamedTuple):
     """The stated size of each image id, in such a document."""
     positions: list[int] | None = None
     """Each record's image, where the set holds one id twice."""
-    are_upright: bool = False
-    """Whether the format itself says that boxes are on the upright picture."""
+    frame: Literal["upright", "stored"] | None = None
+    """That of the boxes on photos that were annotated on their stored pixels, where the format tells it."""
 
 
 class _Record(Boxed, omit_defaults=True, gc=False):

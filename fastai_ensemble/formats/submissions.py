@@ -74,6 +74,8 @@ def is_submission(file: CsvFile) -> bool:
 def read_submission(file: CsvFile, layout: Layout, only_class: str | None) -> Results:
     """A layout without a class has boxes of `only_class`, and one without a score has scores of 1."""
     column = [*map(plain_name, file.names)].index(plain_name(COLUMN))
+    if len(file.names) < 2:
+        raise ValueError(f"{file.path} has no column for the images' ids")
     table = file.read(range(len(file.names))).dropna(how="all").fillna("")
     ids = [from_cell(cell.strip()) for cell in table.iloc[:, int(column == 0)]]
     cells = [from_cell(cell).split() for cell in table.iloc[:, column]]

@@ -1,10 +1,11 @@
-"""Telling what the columns of a table of boxes are from their names, and never from their values."""
+"""Telling what the columns of a table of boxes are from their names. No format is guessed from the values."""
 
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from .boxes import BoxFormat
+from .paths import is_image
 
 Column = Hashable
 """A column's name, or its position."""
@@ -15,7 +16,7 @@ _CLASS = "classname categoryname labelname class category label name species"
 _CLASS_ID = "classid categoryid labelid cls"
 _SCORE = "score confidence conf"
 _WHOLE_BOX = "bbox box boundingbox bboxes boxes"
-_SPLIT = "isvalid split set subset"
+_SPLIT = "isvalid isval istrain split set subset dataset phase fold"
 _CORNERS = ["xmin ymin xmax ymax", "x0 y0 x1 y1", "x1 y1 x2 y2", "left top right bottom", "xtl ytl xbr ybr"]
 _CORNERS += ["minx miny maxx maxy"]
 _STARTS = {
@@ -41,7 +42,7 @@ class Stated(NamedTuple):
     label_col: Column | Literal[False] | None = None
     box_format: BoxFormat | None = None
     normalized: bool | None = None
-    valid_col: Column | None = None
+    valid_col: Column | Literal[False] | None = None
 
 
 class Columns(NamedTuple):
@@ -73,7 +74,7 @@ class _Header:
         self.plain = [plain_name(name) for name in names]
 
     def stated(self, column: Column | None, argument: str) -> int | None:
-        if column is None:
+        if column is None or column is False:
             return None
         is_position = type(column) is int and column not in self.names and 0 <= column < len(self.names)
         if not is_position and self.names.count(column) != 1:
@@ -138,18 +139,20 @@ def _without_header(n_columns: int, stated: Stated) -> Stated:
     return stated._replace(fn_col=fn_col, box_cols=others[:4], label_col=label_col)
 
 
-def find_columns(names: Sequence[Column], stated: Stated) -> Columns:
-    """What is `stated`, and the rest by the usual names."""
+def find_columns(names: Sequence[Column], first_row: Sequence[object], stated: Stated) -> Columns:
+    """What is `stated`, and the rest by the usual names. `first_row` tells a column of names from one of ids."""
     header = _Header(names)
     stated = _without_header(len(names), stated) if list(names) == list(range(len(names))) else stated
     file, split = header.stated(stated.fn_col, "fn_col"), header.stated(stated.valid_col, "valid_col")
-    name = None if stated.label_col is False else header.stated(stated.label_col, "label_col")
+    name, cells = header.stated(stated.label_col, "label_col"), dict(zip(header.plain, map(str, first_row)))
     box, box_format = _box_columns(header, stated)
-    if (file := header.usual(f"{_FILE} {_FILE_AT_LAST}") if file is None else file) is None:
+    of_files = sorted(f"{_FILE} {_FILE_AT_LAST}".split(), key=lambda own: not is_image(cells.get(own, "")))
+    if (file := header.usual(" ".join(of_files)) if file is None else file) is None:
         raise ValueError(f"none of the columns {header.names} evidently names the images; pass `fn_col=`")
     class_id = None
     if stated.label_col is None:
-        name, class_id = header.usual(_CLASS), header.usual(_CLASS_ID)
+        of_classes = sorted(_CLASS.split(), key=lambda own: cells.get(own, "").isdecimal())
+        name, class_id = header.usual(" ".join(of_classes)), header.usual(_CLASS_ID)
     is_open_images = [names[position] for position in box] == _OPEN_IMAGES
     size = [header.usual(f"image{side} img{side} {side}") for side in ("width", "height")]
     return Columns(
@@ -161,6 +164,6 @@ def find_columns(names: Sequence[Column], stated: Stated) -> Columns:
         None if name is None else class_id,
         header.usual(_SCORE),
         header.usual("iscrowd isgroupof crowd"),
-        header.usual(_SPLIT) if split is None else split,
+        header.usual(_SPLIT) if stated.valid_col is None else split,
         [] if None in size else size,  # type: ignore[arg-type]
     )

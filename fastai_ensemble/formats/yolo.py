@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from .annotations import AnnotationFile
 from .boxes import Place, check_corners, check_scores, check_shares, from_corners, to_corners
 from .json_files import naming
 from .paths import FileIndex, files_under
-from .yolo_layout import NAMES_FILE, find_layout
+from .yolo_layout import NAMES_FILE, are_apart, find_layout
 
 _LAST_IMAGE_FOLDER = re.compile(r"^(.*/|)(?:images|JPEGImages)(?=/)", re.IGNORECASE)
 
@@ -99,21 +100,41 @@ def label_files(folder: Path) -> list[str]:
     return [file for file in files_under(folder, (".txt",)) if file.rpartition("/")[2] != NAMES_FILE]
 
 
-def _usual_label(image: str) -> str | None:
-    """That in a `labels` folder in the place of `images`, or else beside the image."""
-    beside = image.rpartition(".")[0] + ".txt"
-    return next((file for file in (_LAST_IMAGE_FOLDER.sub(r"\1labels", beside), beside) if os.path.isfile(file)), None)
+def _usual_labels() -> Callable[[str], str | None]:
+    """What finds an image's label file: in a `labels` folder in the place of `images`, or else beside the image."""
+
+    @cache
+    def listed(folder: str) -> dict[str, str]:
+        others = [_LAST_IMAGE_FOLDER.sub(rf"\g<1>{name}", folder) for name in ("Labels", "labels")]
+        files = {
+            name: own + name
+            for own in (folder, *others)
+            if os.path.isdir(own or ".")
+            for name in os.listdir(own or ".")
+        }
+        labels = {name: file for name, file in files.items() if name.lower().endswith(".txt")}
+        # Windows and macOS do not tell `D.jpg` from `d.jpg`, so there its label may be either.
+        stems = {name.rpartition(".")[0] for name in files.keys() - labels.keys()}
+        return {name.casefold(): file for name, file in labels.items() if name[:-4] not in stems} | labels
+
+    def find(image: str) -> str | None:
+        name = image.rpartition("/")[2]
+        labels, usual = listed(image.removesuffix(name)), name.rpartition(".")[0] + ".txt"
+        return labels.get(usual) or labels.get(usual.casefold()) or labels.get(f"{name}.txt")
+
+    return find
 
 
-def _label_in(folder: Path) -> Callable[[str], str | None]:
+def _labels_in(folder: Path, image_folder: Path) -> Callable[[str], str | None]:
     files = label_files(folder)
     index = FileIndex(files)
 
     def find(image: str) -> str | None:
-        found = index.find(image.rpartition(".")[0] + ".txt")
+        found = [files[position] for position in index.find(image.rpartition(".")[0] + ".txt")]
+        found = [file for file in found if "/" not in file or not are_apart(file, os.path.relpath(image, image_folder))]
         if len(found) > 1:
-            raise ValueError(f"the labels of {image} may be {files[found[0]]} or {files[found[1]]} in {folder}")
-        return os.path.join(folder, files[found[0]]) if found else None
+            raise ValueError(f"the labels of {image} may be {found[0]} or {found[1]} in {folder}")
+        return os.path.join(folder, found[0]) if found else None
 
     return find
 
@@ -121,7 +142,9 @@ def _label_in(folder: Path) -> Callable[[str], str | None]:
 def read_yolo(path: Path, image_folder: Path | None, names: list[str] | None) -> AnnotationFile:
     """A data set's splits. An image without a label file has no objects; a test split without any is left out."""
     layout = find_layout(path, image_folder, needs_names=names is None)
-    find_label = _label_in(path) if image_folder and path.is_dir() else _usual_label
+    find_label = _labels_in(path, image_folder) if image_folder and path.is_dir() else _usual_labels()
+    if stray := next(filter(find_label, layout.strays), None):
+        raise ValueError(f"{stray} has labels, but its folder is named for no split; list the splits in a YAML")
     labels = {image: find_label(image) for images in layout.images.values() for image in images}
     splits = {split: images for split, images in layout.images.items() if any(labels[image] for image in images)}
     for split, images in layout.images.items():

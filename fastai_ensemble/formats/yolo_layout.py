@@ -1,16 +1,17 @@
 """Finding the class names and each split's images in a YOLO data set, whose paths are often another machine's."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import yaml
 
-from .annotations import Split, split_in
+from .annotations import Split, split_in, split_of_path, without_unions
 from .folders import ImageFolder
 from .json_files import naming
-from .paths import as_posix, files_under, images_under
+from .paths import as_posix, files_under, images_under, is_image
 
 NAMES_FILE = "classes.txt"
 _NOTHING = ("", "~", "null", "None")
@@ -20,7 +21,9 @@ _OTHER_SPELLING = {"val": "valid", "valid": "val"}
 class Layout(NamedTuple):
     images: dict[Split, list[str]]
     names: list[str] | None
-    has_keypoints: bool = False
+    has_keypoints: bool
+    strays: Sequence[str] = ()
+    """The images that are in no split."""
 
 
 def read_lines(path: Path) -> list[str]:
@@ -54,33 +57,54 @@ def _spellings(entry: str) -> Iterator[str]:
         yield "/".join(_OTHER_SPELLING.get(part, part) for part in parts[start:])
 
 
-def _resolve(entry: str, folder: Path, stated_root: str) -> Path | None:
-    """Within the data set's own `folder` first: Roboflow writes `../train` for `train`, where another set may be."""
-    entry, root = as_posix(entry), as_posix(stated_root)
+def _roots(folder: Path, stated: str) -> list[Path]:
+    """Where a `path` may lead. Ultralytics counts it from its own folder, or from a `datasets` beside that."""
+    root = as_posix(stated)
+    nearby = [own / root for own in (folder / "datasets", folder.parent, folder.parent / "datasets", Path())]
+    return [folder / root, *(folder / own for own in _spellings(root)), folder, *(nearby if root else ())]
+
+
+def _first_found(paths: Iterable[Path]) -> Path | None:
+    return next((Path(os.path.normpath(one)) for one in paths if one.exists()), None)
+
+
+def _inside(entry: str, roots: list[Path]) -> Path | None:
+    return _first_found(root / spelling for spelling in list(_spellings(as_posix(entry)))[:2] for root in roots)
+
+
+def _resolve(entry: str, roots: list[Path], may_go_up: bool = True) -> Path | None:
+    """Within the data set first: Roboflow writes `../train` for `train`, where another set may be."""
+    entry = as_posix(entry)
     if os.path.isabs(entry) and os.path.exists(entry):
         return Path(entry)
-    roots = [folder / root, *(folder / own for own in _spellings(root)), folder]
-    inside = [own / spelling for spelling in list(_spellings(entry))[:2] for own in roots]
-    as_written = [folder / root / entry, folder / entry, Path(root) / entry]
-    shortened = [own / spelling for spelling in _spellings(entry) for own in roots]
-    return next((Path(os.path.normpath(one)) for one in inside + as_written + shortened if one.exists()), None)
+    as_written = [root / entry for root in roots] if may_go_up else []
+    return _inside(entry, roots) or _first_found(
+        as_written + [root / own for own in _spellings(entry) for root in roots]
+    )
 
 
 def _images_at(path: Path, folder: ImageFolder) -> list[str]:
-    """Those in a folder, or those that a text file lists."""
+    """Those in a folder, or those that a text file lists. One that is missing has no stand-in from another split."""
     if path.is_dir():
         return [f"{as_posix(path)}/{file}" for file in images_under(path)]
     images = []
     for line in filter(None, map(as_posix, read_lines(path))):
-        beside = os.path.normpath(os.path.join(path.parent, line))
-        images.append(as_posix(beside if os.path.isfile(beside) else folder.find(line)))
+        beside = as_posix(os.path.normpath(os.path.join(path.parent, line)))
+        found = beside if os.path.isfile(beside) else as_posix(folder.find(line))
+        images.append(beside if found != beside and are_apart(line, os.path.relpath(found, folder.path)) else found)
     return images
+
+
+def are_apart(file: str, other: str) -> bool:
+    """Whether the folders of two files tell different splits."""
+    splits = {split_of_path(as_posix(one).rpartition("/")[0]) for one in (file, other)}
+    return len(splits - {None}) > 1
 
 
 def _as_names(config: Mapping[str, Any], folder: Path) -> list[str] | None:
     names, count = config.get("names", ""), config.get("nc", "")
     if isinstance(names, str):
-        names = names_under(folder) if names in _NOTHING else read_names(_resolve(names, folder, "") or Path(names))
+        names = names_under(folder) if names in _NOTHING else read_names(_resolve(names, [folder]) or Path(names))
     if isinstance(names, dict):
         by_number = {int(number): name for number, name in names.items()}
         names = [by_number.get(number, str(number)) for number in range(max(by_number, default=-1) + 1)]
@@ -102,39 +126,56 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
+def _entries(config: Mapping[str, Any]) -> list[tuple[str, Split, str]]:
+    """Each folder or list that a config names, with its key and split."""
+    return [
+        (key, split, str(entry))
+        for key, entries in config.items()
+        if key.isalpha() and (split := split_in(key))
+        for entry in (entries if isinstance(entries, list) else [] if entries in _NOTHING else [entries])
+    ]
+
+
 def _from_config(path: Path, config: Mapping[str, Any], needs_names: bool) -> Layout:
     images: dict[Split, list[str]] = {}
-    root, folder = "" if config.get("path") in _NOTHING else str(config.get("path", "")), ImageFolder(path.parent)
-    for key, entries in config.items():
-        if not key.isalpha() or (split := split_in(key)) is None:
-            continue
-        for entry in entries if isinstance(entries, list) else [] if entries in _NOTHING else [entries]:
-            if found := _resolve(str(entry), path.parent, root):
-                images.setdefault(split, []).extend(_images_at(found, folder))
-            elif split != "test":  # Exports list one whether or not there is one.
-                raise FileNotFoundError(
-                    f"{path}: `{key}` is {entry!r}, which is not under {path.parent}, nor under its `path`"
-                    + "; its `download` script is never run" * ("download" in config)
-                )
+    entry_of_path: dict[Path, str] = {}
+    roots, entries = (
+        _roots(path.parent, "" if config.get("path") in _NOTHING else str(config.get("path", ""))),
+        _entries(config),
+    )
+    # Roboflow lists all three splits, whichever there are, and a `..` that leads to other data if to any.
+    is_roboflows = any(entry.startswith("../") and _inside(entry, roots) for _, _, entry in entries)
+    for key, split, entry in entries:
+        found = _resolve(entry, roots, may_go_up=not is_roboflows)
+        if found and PurePosixPath(entry_of_path.setdefault(found, entry)) == PurePosixPath(entry):
+            images.setdefault(split, []).extend(_images_at(found, ImageFolder(path.parent)))
+        elif split == "train" or (split == "valid" and not is_roboflows):
+            raise FileNotFoundError(
+                f"{path}: `{key}` is {entry!r}, which is not under {path.parent}, nor under its `path`; correct it or "
+                "take it out" + ". Its `download` script is never run" * ("download" in config)
+            )
     if not images:
         raise ValueError(f"{path} has neither `train` nor `val`; pass the YAML of a YOLO data set, or its folder")
     with naming(f"{path}: `names`"):
         return Layout(images, _as_names(config, path.parent) if needs_names else None, "kpt_shape" in config)
 
 
-def _from_folder(root: Path, image_folder: Path, needs_names: bool) -> Layout:
-    images: dict[Split, list[str]] = {}
-    for listing in sorted(root.glob("*.txt")):
-        if listing.stem.isalpha() and (split := split_in(listing.stem)):
+def _splits_in(root: Path, image_folder: Path) -> dict[Split | None, list[str]]:
+    """By the lists in `root`, or else by the folders' names. `None` has the images whose folder tells no split."""
+    images: dict[Split | None, list[str]] = {}
+    for split in get_args(Split):
+        listings = [file for file in sorted(root.glob("*.txt")) if split_in(file.stem) == split]
+        # A label file may have such a name too.
+        for listing in without_unions([one for one in listings if is_image("".join(read_lines(one)[:1]))]):
             images.setdefault(split, []).extend(_images_at(listing, ImageFolder(image_folder)))
-    if not images:
-        files = images_under(image_folder)
-        splits = {folder: split_in(folder) for folder in {file.rpartition("/")[0] for file in files}}
-        for file in files:
-            split = splits[file.rpartition("/")[0]] if any(splits.values()) else "train"
-            if split is not None:
-                images.setdefault(split, []).append(f"{as_posix(image_folder)}/{file}")
-    return Layout(images, names_under(root) if needs_names else None)
+    if images:
+        return images
+    split_of_folder = cache(split_of_path)
+    for file in images_under(image_folder):
+        images.setdefault(split_of_folder(file.rpartition("/")[0]), []).append(f"{as_posix(image_folder)}/{file}")
+    if images.keys() <= {"train", None}:  # That may be a class.
+        return {"train": sorted(file for own in images.values() for file in own)} if images else {}
+    return images
 
 
 def find_layout(path: Path, image_folder: Path | None, needs_names: bool) -> Layout:
@@ -143,9 +184,17 @@ def find_layout(path: Path, image_folder: Path | None, needs_names: bool) -> Lay
         return _from_config(path, _read_config(path), needs_names)
     files = [] if image_folder else [file for file in path.iterdir() if file.suffix in (".yaml", ".yml", ".data")]
     configs = {file: _read_config(file) for file in sorted(files) if not file.name.startswith(".")}
-    configs = {file: config for file, config in configs.items() if config.keys() & {"train", "val", "valid"}}
-    if len(configs) > 1:
-        raise ValueError(f"{path} holds {' and '.join(file.name for file in configs)}; pass the one to read")
-    if configs:
-        return _from_config(*configs.popitem(), needs_names)
-    return _from_folder(path, image_folder or path, needs_names)
+    whole = {file: config for file, config in configs.items() if _entries(config)}
+    if len(whole) > 1:
+        raise ValueError(f"{path} holds {' and '.join(file.name for file in whole)}; pass the one to read")
+    if whole:
+        return _from_config(*whole.popitem(), needs_names)
+    config, splits = (
+        next((one for one in configs.values() if "names" in one), {}),
+        _splits_in(path, image_folder or path),
+    )
+    images, names = (
+        {split: own for split, own in splits.items() if split},
+        _as_names(config, path) if needs_names else None,
+    )
+    return Layout(images, names, "kpt_shape" in config, splits.get(None, ()))

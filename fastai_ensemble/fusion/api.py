@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING, TypeVar, Unpack
 
 import numpy as np
@@ -11,6 +12,7 @@ from .._native import on_first_use
 from ..detections import Detections, DetectionSet
 from ..detections.alignment import common_catalog, in_one_order
 from ..detections.columns import BoxColumns, offsets_of
+from ..detections.filtering import MinScore
 from ..detections.single import Origin
 from ..detections.vocab import common_vocab
 from ..formats.json_files import naming
@@ -36,7 +38,7 @@ def fuse(
     class_agnostic: bool = False,
     max_boxes: int | None = None,
     score_scales: Iterable[float] | None = None,
-    min_score: float | None = None,
+    min_score: MinScore | None = None,
     per_view: bool = False,
     **settings: Unpack[Settings],
 ) -> Source:
@@ -57,7 +59,7 @@ def fuse(
         class_agnostic: Whether boxes of different labels merge too, under the label of the best.
         max_boxes: Keep only this many of each image's best fused boxes.
         score_scales: What each source's scores are first multiplied by, if some are on another scale.
-        min_score: Fused boxes with a lower score are left out. `'soft_nms'` has 0.001 by default.
+        min_score: Fused boxes with a lower score are left out, as by `filter`. `'soft_nms'` has 0.001 by default.
         per_view: Whether `weights` and `score_scales` are one for each distinct view, in the order that they first
             appear, and so serve any number of models that were run on those views.
         settings: The method's own. `'wbf'`: `reach`, `sharpness`, `strictness`, `doubt` and `decay`, as in
@@ -82,7 +84,9 @@ def fuse(
             of_each_source(weights, views, "weights"),
             of_each_source(score_scales, views, "score_scales"),
         )
-    own = {"iou_thr": iou_thr, **settings, **({"min_score": min_score} if method == "soft_nms" else {})}
+    own: dict[str, object] = {"iou_thr": iou_thr, **settings}
+    if method == "soft_nms" and isinstance(min_score, Real):
+        own["min_score"] = min_score
     options = make_options(len(listed), method, weights, own, skip_box_thr, class_agnostic, max_boxes)
     if score_scales is not None:
         listed = list(map(_with_scaled_scores, listed, as_weights(score_scales, len(listed), "score_scales")))

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from ..detections.checks import NO_CAP, as_array, as_cap
+from ..detections.filtering import MinScore, check_min_score
 from ..views import SingleView
 
 AVG, MAX, BOX_AND_MODEL_AVG, ABSENT_MODEL_AWARE_AVG, RESCALED_MAX = range(5)
@@ -48,7 +49,7 @@ class OptionsBeyondWeights(Settings, total=False):
     skip_box_thr: float
     class_agnostic: bool
     max_boxes: int | None
-    min_score: float | None
+    min_score: MinScore | None
 
 
 class FuseOptions(OptionsBeyondWeights, total=False):
@@ -141,12 +142,13 @@ def check_options(
     class_agnostic: bool = False,
     max_boxes: int | None = None,
     score_scales: Iterable[float] | None = None,
-    min_score: float | None = None,
+    min_score: MinScore | None = None,
     per_view: bool = False,
     **settings: object,
 ) -> Options:
     """The arguments of `fuse`, checked."""
-    _number("min_score", 0.0 if min_score is None else min_score), _flag("per_view", per_view)
+    check_min_score(min_score)
+    _flag("per_view", per_view)
     as_weights(score_scales, n_sources, "score_scales")
     return make_options(n_sources, method, weights, settings, skip_box_thr, class_agnostic, max_boxes)
 

@@ -133,12 +133,14 @@ def _loaders_without_data(model: nn.Module, classes: Classes | None) -> DataLoad
     )
 
 
-def _make_ready(model: nn.Module, vocab: list[str] | None, new_head: bool, may_replace_head: bool) -> None:
-    detector, names = adapt(model, None, decode=lambda *_: []), (vocab or [])[first_class(vocab) :]
+def _make_ready(
+    model: nn.Module, vocab: list[str] | None, classes: Classes | None, new_head: bool, decodes: bool
+) -> None:
+    detector, names = adapt(model, None, lambda *_: [], classes), (vocab or [])[first_class(vocab) :]
     detector.before_training()
     if new_head:
         detector.replace_head(names)
-    elif names and may_replace_head and detector.needs_new_head(names):
+    elif names and classes is None and not decodes and detector.needs_new_head(names):
         detector.replace_head(names)
         text = f"the model's classes have no names and are not the vocab's {len(names)}, so it has a new head to train"
         warnings.warn(text, stacklevel=3)
@@ -196,7 +198,8 @@ def detection_learner(
     defaults = {"loss_func": model_loss, "splitter": backbone_and_head}
     options = {**kwargs, **{name: kwargs.get(name) or value for name, value in defaults.items()}}
     options["cbs"] = [DetectionCallback(), PlainDetections(), *L(kwargs.get("cbs"))]
-    _make_ready(model, vocab_in(dls), new_head, may_replace_head=classes is None and decode is None)
+    _make_ready(model, vocab_in(dls), classes, new_head, decodes=decode is not None)
+    classes = None if new_head else classes  # They were those of the old one.
     learn = DetectionLearner(dls, model, **options)
     learn.detector_settings = settings = DetectorSettings(
         classes, decode, stats, stride, _as_fixed_size(fixed_size), vocab=vocab_in(dls)

@@ -24,7 +24,9 @@ def _agreeing(sources: Sequence[Detections], fused: Detections) -> list[np.ndarr
     return [(own > _CLOSE).any(1).numpy() for own in overlaps]
 
 
-def _draw_sources(ax: Axes, sources: Sequence[Detections], names: Sequence[str], **style: Any) -> list[tuple[str, Style]]:
+def _draw_sources(
+    ax: Axes, sources: Sequence[Detections], names: Sequence[str], **style: Any
+) -> list[tuple[str, Style]]:
     entries = []
     for index, (name, source) in enumerate(zip(names, sources)):
         if len(source):
@@ -58,7 +60,9 @@ def show_fusion(
         flags = _agreeing(shown, fused)
         for source, agrees in zip(shown, flags):
             draw_outlines(ax, source[agrees], _FADED, 0.6, halo=None)
-        entries = _draw_sources(ax, [one[~agrees] for one, agrees in zip(shown, flags)], texts, linewidth=0.7, halo=None)
+        entries = _draw_sources(
+            ax, [one[~agrees] for one, agrees in zip(shown, flags)], texts, linewidth=0.7, halo=None
+        )
         entries.append(("agrees", _FADED_KEY))
     draw_outlines(ax, fused, "black", 1.5 if is_tangle else 3.5, halo="white")
     entries = entries or _draw_sources(ax, shown, texts, linewidth=1.3)

@@ -145,6 +145,7 @@ class Passes(Generic[Output, Truth]):
             error.add_note(f"The input was {list(images.shape)}: the view {views} of {', '.join(names[:4])}{more}.")
             if self.spec.takes_loader_size_only:
                 error.add_note(
-                    "The model is given the loader's size alone: `Resize` to one that it takes, or state its `stride`."
+                    "The model is given the loader's size alone. Tell `detection_learner` the one that it takes, with "
+                    "`fixed_size=640` or `(width, height)`, or its `stride`; or `Resize` to one."
                 )
             raise
