@@ -84,6 +84,7 @@ def main():
     learn, views = quiet_learner(smears(1, device), LightDetector(100)), Views("h", (1,), tile=640)
     with tempfile.TemporaryDirectory() as folder:
         Image.new("L", (10_000, 10_000)).save(Path(folder) / "large.png")
+        learn.tta_wbf(items=Image.new("L", (900, 900)), views=views)  # Loading the kernels is no part of it.
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         taken = seconds(lambda: learn.tta_wbf(items=Path(folder) / "large.png", views=views))
         growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before

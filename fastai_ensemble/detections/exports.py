@@ -1,6 +1,7 @@
 """Between a set and the files of other tools: tables, submissions and YOLO's labels."""
 
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -12,16 +13,17 @@ from ..formats.boxes import to_pixels
 from ..formats.csv_files import CsvFile, as_cell, write_csv
 from ..formats.json_files import Id, id_key
 from ..formats.paths import short_names
-from ..formats.results import Results
+from ..formats.results import Results, read_results, write_results
 from ..formats.table_columns import Stated
 from ..formats.yolo_layout import names_under
 from .catalog import Catalog
 from .foreign import Hints, find_images
 from .ids import ids_of
-from .saving import Contents
+from .saving import Contents, to_results
 from .turns import turn_boxes
 from .vocab import first_class
 
+_NAMES_A_FORMAT = re.compile(r"\.[a-z][a-z0-9]*")
 _COLUMNS = ["file_name", "width", "height", "class", "x1", "y1", "x2", "y2"]
 """Those of our own tables, whose boxes are upright."""
 
@@ -50,7 +52,7 @@ def _class_names(catalog: Catalog, labels: np.ndarray) -> list[str]:
     return catalog.vocab or [str(label) for label in range(labels.max(initial=0) + 1)]
 
 
-def save_table(contents: Contents, path: Path) -> None:
+def _save_table(contents: Contents, path: Path) -> None:
     columns, offsets, catalog, _ = contents
     columns.check(catalog.vocab)
     images = pd.DataFrame([size or (None, None) for size in catalog.sizes], columns=_COLUMNS[1:3], dtype="Int64")
@@ -62,6 +64,15 @@ def save_table(contents: Contents, path: Path) -> None:
     if columns.crowd.any():
         boxes["iscrowd"] = pd.array(columns.crowd, "Int64")
     write_csv(images.join(boxes), path)
+
+
+def save_by_suffix(contents: Contents, path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix == ".csv":
+        return _save_table(contents, path)
+    if suffix != ".json" and _NAMES_A_FORMAT.fullmatch(suffix):
+        raise ValueError(f"`save` writes JSON or CSV, which {path} would not be taken for; end it in .json or .csv")
+    write_results(to_results(contents), path)
 
 
 def _class_ids(catalog: Catalog) -> list[Id | None] | None:
@@ -131,7 +142,7 @@ def _classes_of(like: Catalog | None) -> list[str]:
     return (like.vocab or [])[first_class(like.vocab) :] if like else []
 
 
-def read_yolo_results(folder: Path, like: Catalog | None, hints: Hints) -> Results:
+def _read_yolo(folder: Path, like: Catalog | None, hints: Hints) -> Results:
     """Without a file of names, the classes are those of `like`, from 0."""
     files = yolo.label_files(folder)
     rows = yolo.read_rows([os.path.join(folder, file) for file in files])
@@ -163,7 +174,7 @@ def _read_submission(file: CsvFile, words: str | None, like: Catalog | None, hin
     return results._replace(class_names={own: name for own, name in ids if own is not None})
 
 
-def read_table_results(path: Path, words: str | None, like: Catalog | None, hints: Hints) -> Results:
+def _read_table(path: Path, words: str | None, like: Catalog | None, hints: Hints) -> Results:
     """A submission with these `words` for a box, or a table with a row for each."""
     file = CsvFile(path)
     if submissions.is_submission(file):
@@ -189,3 +200,12 @@ def read_table_results(path: Path, words: str | None, like: Catalog | None, hint
         frame="upright" if file.names[: len(_COLUMNS)] == _COLUMNS else None,
     )
     return _in_pixels(results, like, hints, path) if table.columns.are_shares else results
+
+
+def read_any(path: Path, layout: str | None, like: Catalog | None, hints: Hints) -> Results:
+    """The predictions in a folder of YOLO's files, a table or JSON, which release 0.1.0 wrote under any suffix."""
+    if path.is_dir():
+        return _read_yolo(path, like, hints)
+    with path.open("rb") as file:
+        is_table = path.suffix.lower() in (".csv", ".tsv") and file.read(2) not in (b"[{", b'{"')
+    return _read_table(path, layout, like, hints) if is_table else read_results(path)

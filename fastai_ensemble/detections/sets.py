@@ -3,7 +3,6 @@
 import copy
 import operator
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,6 @@ import pandas as pd
 from torch import Tensor
 
 from ..formats.json_files import Id
-from ..formats.results import read_results, write_results
 from ..views import SingleView
 from . import checks, exports
 from .alignment import common_catalog, order_like
@@ -24,13 +22,12 @@ from .columns import AREA, BoxColumns, join_columns, offsets_of
 from .filtering import Chosen, MinScore, kept_rows
 from .foreign import By, ClassNames, Hints
 from .joining import join_catalogs
-from .saving import Contents, Regions, from_results, to_results
+from .saving import Contents, Regions, from_results
 from .single import Detections, Origin
 from .turns import Frame, check_frame
 from .vocab import common_vocab, joint_vocab, match_names
 
 Value = TypeVar("Value")
-_NAMES_A_FORMAT = re.compile(r"\.[a-z][a-z0-9]*")
 
 
 @dataclass(frozen=True)
@@ -44,12 +41,6 @@ class _KeptOrigins:
     def __getitem__(self, image: int) -> Origin | None:
         origin, kept = self.whole[image], self.kept[self.offsets[image] : self.offsets[image + 1]]
         return origin and origin.of_rows(np.flatnonzero(kept), len(kept))
-
-
-def _is_table(path: Path) -> bool:
-    """Release 0.1.0 wrote JSON under any suffix."""
-    with path.open("rb") as file:
-        return path.suffix.lower() in (".csv", ".tsv") and file.read(2) not in (b"[{", b'{"')
 
 
 def _as_detections(value: object, position: int) -> Detections:
@@ -325,12 +316,7 @@ class DetectionSet(Sequence[Detections]):
         A `.json` file is in COCO's results format, and holds all that the set does. An image goes by its id in the
         annotation file, or else by its file's stem. A `.csv` file has a row for each box, and may hold the truth too.
         """
-        suffix = Path(path).suffix.lower()
-        if suffix == ".csv":
-            return exports.save_table(self._contents, Path(path))
-        if suffix != ".json" and _NAMES_A_FORMAT.fullmatch(suffix):
-            raise ValueError(f"`save` writes JSON or CSV, which {path} would not be taken for; end it in .json or .csv")
-        write_results(to_results(self._contents), Path(path))
+        exports.save_by_suffix(self._contents, Path(path))
 
     def save_submission(
         self,
@@ -387,10 +373,7 @@ class DetectionSet(Sequence[Detections]):
             raise ValueError(f"`by` is {by!r}; pass one of {get_args(By)}, or None")
         check_frame(frame)
         path, hints, known = Path(path), Hints(by, classes, frame), None if like is None else like.catalog
-        if path.is_dir():
-            results = exports.read_yolo_results(path, known, hints)
-        else:
-            results = exports.read_table_results(path, layout, known, hints) if _is_table(path) else read_results(path)
+        results = exports.read_any(path, layout, known, hints)
         if any(hint is not None for hint in hints):  # What the caller says of the records goes before our own entry.
             results = results._replace(metadata=None)
         saved = cls.wrap(*from_results(results, known, hints, path))
