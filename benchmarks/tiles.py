@@ -48,10 +48,8 @@ class SahiModel(DetectionModel):
         self._original_predictions = self.model(image)
 
     def _create_object_prediction_list_from_original_predictions(self, shift_amount_list, full_shape_list):
-        found, place = (
-            self._original_predictions,
-            [np.ravel(one).tolist() for one in (shift_amount_list, full_shape_list)],
-        )
+        found = self._original_predictions
+        place = [np.ravel(one).tolist() for one in (shift_amount_list, full_shape_list)]
         self._object_prediction_list_per_image = [
             [
                 ObjectPrediction(box.clip(0).tolist(), int(label), str(label), None, float(score), *place)

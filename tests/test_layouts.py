@@ -445,3 +445,11 @@ def test_names_go_before_ids_and_an_images_size_is_no_boxs(tmp_path):
     table = pd.DataFrame({"image": ["scene0"], "bbox": [{"x": 1, "y": 2, "w": 3, "h": 4}]}).set_index("image")
     with pytest.raises(ValueError, match="four numbers"):
         DetectionDataLoaders.from_df(table, tmp_path, box_format="xywh")
+
+
+def test_a_coco_files_numbers_may_be_text_or_empty(tmp_path):
+    document = coco_document()
+    document["annotations"][0] |= {"area": "", "iscrowd": "0", "bbox": ["4", "10.0", 40, 30]}
+    document["annotations"][1] |= {"area": "7", "iscrowd": ""}
+    first = truth_of(DetectionDataLoaders.from_coco(*write_coco(tmp_path, document=document), valid_pct=1), 1)[0]
+    assert first.fields["area"].tolist() == [1200, 7] and not first.crowd.any()

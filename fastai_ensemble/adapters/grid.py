@@ -44,10 +44,8 @@ def _suppress(corners: Tensor, scores: Tensor, max_boxes: int) -> Tensor:
 def read_grid(output: Tensor, n_classes: int, max_boxes: int = MAX_BOXES) -> BatchBoxes:
     """The boxes that NMS leaves of `[B, 4 + n_classes + extras, cells]`, whose first four are `cx, cy, w, h`."""
     output = output.as_subclass(Tensor)[:, : 4 + n_classes].float()
-    corners, are_finite = (
-        in_order(box_convert(output[:, :4].mT, "cxcywh", "xyxy")),
-        output.sum((1, 2)).isfinite().tolist(),
-    )
+    corners = in_order(box_convert(output[:, :4].mT, "cxcywh", "xyxy"))
+    are_finite = output.sum((1, 2)).isfinite().tolist()
     images = [
         _suppress(own, scores, max_boxes) if is_finite else output.new_full((1, 6), math.nan)
         for own, scores, is_finite in zip(corners, output[:, 4:], are_finite)

@@ -192,10 +192,8 @@ class DetectionDataLoaders(DataLoaders):
             classes: The name of each class from 0, in place of the data set's.
             kwargs: See `from_detections`.
         """
-        images, names = (
-            None if image_folder is None else Path(image_folder),
-            None if classes is None else as_names(classes),
-        )
+        images = None if image_folder is None else Path(image_folder)
+        names = None if classes is None else as_names(classes)
         return cls.from_detections(read_yolo(Path(path), images, names), **kwargs)
 
     @classmethod

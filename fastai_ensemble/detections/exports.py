@@ -99,10 +99,8 @@ def save_submission(contents: Contents, path: Path, words: str, id_col: str, emp
                 )
             classes[word] = [str(values[label]) for label in labels]
     scores = columns.predicted_scores("this set") if "score" in layout.words else np.empty(0)
-    corners, ids = (
-        turn_boxes(columns.boxes, offsets, catalog, to_upright=False),
-        _file_names(catalog, with_suffix=False),
-    )
+    corners = turn_boxes(columns.boxes, offsets, catalog, to_upright=False)
+    ids = _file_names(catalog, with_suffix=False)
     submissions.write_submission(path, ids, offsets, corners, scores, classes, layout, id_col, empty, decimals)
 
 

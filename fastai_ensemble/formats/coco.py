@@ -28,8 +28,8 @@ class Boxed(_WithAttributes, gc=False):
 
 
 class Annotation(Boxed, gc=False):
-    iscrowd: int | bool | None = None
-    area: float | None = None
+    iscrowd: int | bool | str | None = None
+    area: float | str | None = None
     score: float | None = None
     file_name: Any = None
 
@@ -115,9 +115,9 @@ def _find_images(path: Path, images: list[ListedImage], image_folder: Path) -> t
 
 
 def _fields_of(records: list[Annotation], corners: np.ndarray) -> dict[str, np.ndarray]:
-    areas = np.array([one.area for one in records], float)  # An object whose area is not positive is in no score.
+    areas = np.array([one.area or 0 for one in records], float)  # An object of no area would be in no score.
     return {
-        "crowd": np.array([bool(one.iscrowd) for one in records], bool),
+        "crowd": np.array([one.iscrowd or 0 for one in records], float) > 0,
         "area": np.where(areas > 0, areas, (corners[:, 2:] - corners[:, :2]).prod(1)),
         "score": np.array([1.0 if one.score is None else one.score for one in records]),
     }
@@ -150,4 +150,6 @@ def read_coco(path: Path, image_folder: Path, keeps_parents: bool = True) -> Ann
     class_of_name = {name: index for index, name in enumerate(id_of_name)}
     classes = np.array([class_of_name.get(name, -1) for name in names], np.int64)[kinds]
     ids = [image.id for image in images.values()], [*id_of_name.values()]
-    return AnnotationFile(files, sizes, corners, owners, classes, [*id_of_name], _fields_of(records, corners), *ids)
+    with naming(f"{path}: the 'area' or 'iscrowd' of an annotation"):
+        fields = _fields_of(records, corners)
+    return AnnotationFile(files, sizes, corners, owners, classes, [*id_of_name], fields, *ids)

@@ -139,10 +139,8 @@ def _entries(config: Mapping[str, Any]) -> list[tuple[str, Split, str]]:
 def _from_config(path: Path, config: Mapping[str, Any], needs_names: bool) -> Layout:
     images: dict[Split, list[str]] = {}
     entry_of_path: dict[Path, str] = {}
-    roots, entries = (
-        _roots(path.parent, "" if config.get("path") in _NOTHING else str(config.get("path", ""))),
-        _entries(config),
-    )
+    roots = _roots(path.parent, "" if config.get("path") in _NOTHING else str(config.get("path", "")))
+    entries = _entries(config)
     # Roboflow lists all three splits, whichever there are, and a `..` that leads to other data if to any.
     is_roboflows = any(entry.startswith("../") and _inside(entry, roots) for _, _, entry in entries)
     for key, split, entry in entries:
@@ -189,12 +187,8 @@ def find_layout(path: Path, image_folder: Path | None, needs_names: bool) -> Lay
         raise ValueError(f"{path} holds {' and '.join(file.name for file in whole)}; pass the one to read")
     if whole:
         return _from_config(*whole.popitem(), needs_names)
-    config, splits = (
-        next((one for one in configs.values() if "names" in one), {}),
-        _splits_in(path, image_folder or path),
-    )
-    images, names = (
-        {split: own for split, own in splits.items() if split},
-        _as_names(config, path) if needs_names else None,
-    )
+    config = next((one for one in configs.values() if "names" in one), {})
+    splits = _splits_in(path, image_folder or path)
+    images = {split: own for split, own in splits.items() if split}
+    names = _as_names(config, path) if needs_names else None
     return Layout(images, names, "kpt_shape" in config, splits.get(None, ()))

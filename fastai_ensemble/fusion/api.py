@@ -80,10 +80,8 @@ def fuse(
             raise ValueError(f"source {position} has no scores, as ground truth has none; fuse predictions")
     if per_view:
         views = [source.view for source in listed]
-        weights, score_scales = (
-            of_each_source(weights, views, "weights"),
-            of_each_source(score_scales, views, "score_scales"),
-        )
+        weights = of_each_source(weights, views, "weights")
+        score_scales = of_each_source(score_scales, views, "score_scales")
     own: dict[str, object] = {"iou_thr": iou_thr, **settings}
     if method == "soft_nms" and isinstance(min_score, Real):
         own["min_score"] = min_score
@@ -149,10 +147,8 @@ def _fuse_image(sources: list[Detections], options: Options) -> Detections:
         size, has_regions = size or source.size, has_regions or source.region_array is not None
         is_rescaled = is_rescaled or (source.view is not None and source.view.scale != 1)
         counts.append(len(source.columns.boxes))
-    vocab, (offsets, starts) = (
-        common_vocab([source.vocab for source in sources], "source"),
-        on_first_use("fusion.jobs").one_image(counts),
-    )
+    vocab = common_vocab([source.vocab for source in sources], "source")
+    offsets, starts = on_first_use("fusion.jobs").one_image(counts)
 
     def viewing(*_: int) -> Viewing:
         scales = scales_of([source.view for source in sources], options.weights)

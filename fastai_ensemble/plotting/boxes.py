@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -87,13 +88,14 @@ def image_of(found: Detections) -> Backdrop:
     if found.photo is None:
         return None
     catalog, index, file = found.photo.catalog, found.photo.index, found.photo.file
-    if file is not None and not os.path.exists(file) and (catalog.images is None or catalog.image_files()):
-        return None
     if catalog.images is not None:
-        image = catalog.images[index]  # As the loader saw it, whatever its orientation says.
-        return np.asarray(image) if isinstance(image, Image.Image) else image
+        with suppress(FileNotFoundError):
+            image = catalog.images[index]  # As the loader saw it, whatever its orientation says.
+            return np.asarray(image) if isinstance(image, Image.Image) else image
+    if file is not None:
+        return file if os.path.isfile(file) else None
     item = catalog.items[index] if catalog.items else None
-    return file or (item if isinstance(item, np.ndarray | Tensor | Image.Image) else None)
+    return item if isinstance(item, np.ndarray | Tensor | Image.Image) else None
 
 
 class Panel(NamedTuple):

@@ -44,19 +44,15 @@ class BoxReducer:
         return np.where(is_whole, regions, _clip(shown, regions)).astype(np.float32)
 
     def finish(self) -> ViewBoxes:
-        parts, matrices = (
-            [seen.output.columns for seen in self.outputs],
-            np.stack([s.to_original for s in self.outputs]),
-        )
+        parts = [seen.output.columns for seen in self.outputs]
+        matrices = np.stack([s.to_original for s in self.outputs])
         regions, owners = self._regions(matrices), np.repeat(np.arange(len(parts)), [len(part.boxes) for part in parts])
         columns = join_columns(parts, "output").mapped(matrices[owners])
         boxes = _clip(columns.boxes, regions[owners])
         order = np.lexsort((-columns.predicted_scores("the model's output"), owners))
         order = order[(boxes[order, 2:] > boxes[order, :2]).all(1)]  # What lay in the padding has no area left.
-        columns, starts = (
-            columns._replace(boxes=boxes).take(order),
-            np.searchsorted(owners[order], range(len(parts) + 1)),
-        )
+        columns = columns._replace(boxes=boxes).take(order)
+        starts = np.searchsorted(owners[order], range(len(parts) + 1))
         pieces: dict[int, list[Detections]] = {}
         for row, seen in enumerate(self.outputs):
             piece = Detections.wrap(
