@@ -1,7 +1,8 @@
 """Cheaper passes give the model's own results, whatever its code does, and leave it as it was."""
 
-import ctypes
 import platform
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -15,7 +16,6 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from fastai_ensemble import Views, detection_learner
-from fastai_ensemble._native.memory import memory_kept
 from fastai_ensemble.adapters import adapt, speedup
 from fastai_ensemble.adapters.speedup import Speedup
 
@@ -259,14 +259,20 @@ def test_bf16_rounds_no_anchor_in_prediction_or_training(tmp_path):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
 def test_large_blocks_are_reused_within_a_run_and_given_back_after():
-    def resident_megabytes():
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * ctypes.CDLL(None).getpagesize() / 2**20
+    """In a new process, for the gaps that other tests leave in the heap would take the blocks."""
+    script = """
+import resource, torch
+from fastai_ensemble._native.memory import memory_kept
 
-    ctypes.CDLL(None).malloc_trim(0)
-    before = resident_megabytes()
-    with memory_kept():
-        torch.ones(2**26)
-        assert resident_megabytes() - before > 200
+def print_resident_megabytes():
+    print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20)
+
+print_resident_megabytes()
+with memory_kept():
     torch.ones(2**26)
-    assert resident_megabytes() - before < 50
+    print_resident_megabytes()
+torch.ones(2**26)
+print_resident_megabytes()
+"""
+    before, within, after = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert within - before > 200 and after - before < 50
