@@ -14,6 +14,7 @@ from fastai_ensemble import (
     DetectionSet,
     detection_learner,
     ensemble_wbf,
+    fuse,
     mean_ap,
     oof_preds,
     tune_fusion,
@@ -30,17 +31,17 @@ def compete(path):
     for fold in range(2):
         splitter = FuncSplitter(lambda file, fold=fold: int(file.stem[-1]) % 2 == fold)
         dls = DetectionDataLoaders.from_csv(path / "train.csv", splitter=splitter, batch_tfms=Flip(), bs=4)
-        learn = detection_learner(dls, small_fcos(len(dls.vocab), min_size=256))
+        learn = detection_learner(dls, small_fcos(len(dls.vocab), min_size=256)).to_bf16()
         learn.fit_one_cycle(8, slice(4e-4, 1.5e-3))
         folds.append(learn)
 
     sources, targs = oof_preds(folds, views=3)
-    best = tune_fusion(sources, targs, metric="f1")  # The settings, and the threshold.
-    print(best)
+    params = tune_fusion(sources, targs).params
+    threshold = DetectionReport(fuse(sources, **params), targs).best_threshold
 
-    preds, _ = ensemble_wbf(folds, items=path / "test", views=3, **best.params)
-    preds.save_submission(path / "submission.csv", LAYOUT)
-    return folds, best.params
+    preds, _ = ensemble_wbf(folds, items=path / "test", views=3, **params)
+    preds.filter(min_score=threshold).save_submission(path / "submission.csv", LAYOUT)
+    return folds, preds, params, threshold
 
 
 def host(path):
@@ -61,13 +62,14 @@ def main():
     set_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         hidden = host(path := Path(folder))
-        folds, params = compete(path)
-        rows = {f"fold {n}": learn.tta_wbf(items=path / "test", views=3, **params)[0] for n, learn in enumerate(folds)}
-        rows["the submission"] = DetectionSet.load(path / "submission.csv", hidden, layout=LAYOUT)
-    print_header(f"{len(hidden)} hidden images, at the tuned threshold", "F1", "mAP")
-    for name, preds in rows.items():
-        f1 = DetectionReport(preds, hidden, min_score=0).to_dataframe().loc["micro avg", "f1"]
-        print_row(name, f"{100 * f1:.2f}", f"{100 * mean_ap(preds, hidden).map:.2f}")
+        folds, ensemble, params, threshold = compete(path)
+        alone = [learn.tta_wbf(items=path / "test", views=3, **params)[0] for learn in folds]
+        submitted = DetectionSet.load(path / "submission.csv", hidden, layout=LAYOUT)
+    rows = {f"fold {fold}": (preds, preds.filter(threshold)) for fold, preds in enumerate(alone)}
+    print_header(f"{len(hidden)} hidden images", "mAP of all boxes", f"mAP from {threshold} up", "F1")
+    for name, (preds, cut) in (rows | {"the ensemble": (ensemble, submitted)}).items():
+        f1 = DetectionReport(cut, hidden, min_score=0).to_dataframe().loc["micro avg", "f1"]
+        print_row(name, *(f"{100 * one:.2f}" for one in (mean_ap(preds, hidden).map, mean_ap(cut, hidden).map, f1)))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ NEIGHBOURS = {
 def score_case(views, rules):
     """The single view's mAP, then each rule's gain and its F1 at a score of 0.5, all in points."""
     sources, targs = load(views)
-    mean_ap, f1, fused = Scorer(targs), Scorer(targs, "f1"), [rule(sources) for rule in rules]
+    mean_ap, f1, fused = Scorer(targs), Scorer(targs, "f1", 0.5), [rule(sources) for rule in rules]
     single = mean_ap(sources[0])
     return 100 * single, [100 * (mean_ap(one) - single) for one in fused], [100 * f1(one) for one in fused]
 
