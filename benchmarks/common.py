@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torchvision
 
+CACHE = Path(os.environ.get("FASTAI_ENSEMBLE_CACHE", Path.home() / ".cache/fastai_ensemble"))
+
 
 def data_folder(name):
     """A folder of the real data, which `FASTAI_ENSEMBLE_DATA` points at."""

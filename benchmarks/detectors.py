@@ -1,11 +1,9 @@
 """The detectors that TTA is measured on. All but DETR are trained here, once, and kept in a cache folder."""
 
-import os
 from functools import partial
-from pathlib import Path
 
 import torch
-from common import data_folder, pretrained_resnet
+from common import CACHE, data_folder, pretrained_resnet
 from fastai.vision.all import Dihedral, FuncSplitter, set_seed
 from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -15,7 +13,6 @@ from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 from fastai_ensemble import DetectionDataLoaders, detection_learner
 
-CACHE = Path(os.environ.get("FASTAI_ENSEMBLE_CACHE", Path.home() / ".cache/fastai_ensemble"))
 _WIDTHS = {"layer1": 64, "layer2": 128, "layer3": 256, "layer4": 512}
 
 

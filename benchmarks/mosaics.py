@@ -1,7 +1,7 @@
 """Large images with small objects: 3×3 mosaics of the COCO images."""
 
 import numpy as np
-from detectors import CACHE
+from common import CACHE
 from PIL import Image
 from recorded import truth
 

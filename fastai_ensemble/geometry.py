@@ -31,7 +31,7 @@ def map_boxes(boxes: np.ndarray, matrices: np.ndarray) -> np.ndarray:
 
 
 def _count_spans(length: int, span: int, overlap: float) -> int:
-    return max(0, math.ceil((length - span) / (span * (1 - overlap)))) + 1
+    return max(0, math.ceil((length - span) / max(1, span * (1 - overlap)))) + 1
 
 
 def count_windows(size: Size, window: Size, overlap: float) -> int:

@@ -18,7 +18,7 @@ from segmenters import KINDS, echo_learner, random_case
 from test_detection_learner import taught_by_itself
 from test_seg_learner import make_learner
 
-from fastai_ensemble import MeanAP, SegmentationReport, WBFCallback, seg_metrics
+from fastai_ensemble import MeanAP, SegmentationReport, WBFCallback, ensemble_masks, seg_metrics, seg_scores
 
 
 def measure_options(context):
@@ -53,8 +53,12 @@ def measure(folder, context=lambda learn: learn.no_logging()):
         detector.fit(1, 0.0, cbs=WBFCallback())
         report = SegmentationReport.from_learner(segmenter, n_worst=3)
         preds, targs = reader.tta_wbf()
+        masks, true_masks = ensemble_masks([segmenter, segmenter], views=2)
+        lone, _ = segmenter.tta_masks(items=masks.items[:1], save_to=folder.parent / "saved")  # One rank has none.
         return {
             "options": options,
+            "masks": [*seg_scores(masks, true_masks).values(), int(lone[0].sum()), lone.classes.n_classes],
+            "mask report": SegmentationReport.from_learner(segmenter, views=2).to_dataframe().iou.tolist(),
             "metrics": list(segmenter.recorder.values[-1][2:]),
             "report": [report.void_share, *report.most_confused().pixels, *(one.position for one in report.worst)],
             "maps": [reader.validate()[1], reader.validate(cbs=WBFCallback())[1]],

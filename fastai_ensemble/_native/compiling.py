@@ -12,12 +12,17 @@ Result = TypeVar("Result")
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
-def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def kernel(function: Callable[Arguments, Result], **options: object) -> Callable[Arguments, Result]:
     """Compile `function` on its first call, without the GIL, and keep the result on disk where a folder allows it."""
     try:
-        return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
+        return numba.njit(cache=True, nogil=True, **_OPTIONS, **options)(function)
     except RuntimeError:  # Neither the install nor the home folder is writable.
-        return numba.njit(nogil=True, **_OPTIONS)(function)
+        return numba.njit(nogil=True, **_OPTIONS, **options)(function)
+
+
+def float_kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """A `kernel` that may fuse a product with a sum, so that its last bit depends on the processor."""
+    return kernel(function, fastmath={"contract"})
 
 
 def subkernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

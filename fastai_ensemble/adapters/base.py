@@ -148,7 +148,10 @@ class Detector(MatchedModel):
         else:
             found = read_plain(self._from_supervision(output := self.custom_decode(output, images)))
         if found is None:
-            raise ValueError(f"{self._what} is not understood: it is {describe(output)}. {_HOW_TO_DECODE}")
+            raise ValueError(
+                f"{self._what} is not understood: it is {describe(output)}. For a model that gives a class to each "
+                f"pixel, call `tta_masks`. A detector's is read as follows. {_HOW_TO_DECODE}"
+            )
         if len(found.counts) != len(images):
             raise ValueError(f"{self._what} has {len(found.counts)} entries for {len(images)} images. {_HOW_TO_DECODE}")
         return found

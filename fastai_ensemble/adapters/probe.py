@@ -56,8 +56,12 @@ def probe(adapter: Adapter[object], spec: InputSpec, like: Tensor) -> InputSpec:
         return True
 
     # Some models fail on a blank image, in which they find nothing.
-    found = _found.get(adapter.model) or _search(lambda size: takes(size, 0)) or _search(lambda size: takes(size, 1))
+    found = _found.get(adapter.model)
     if found is None:
-        return replace(spec, takes_loader_size_only=True)
+        found = _search(lambda size: takes(size, 0)) or _search(lambda size: takes(size, 1))
+        if found is None:
+            return replace(spec, takes_loader_size_only=True)
+        if spec.min_side < found[1] == _MIN_SIDES[0] and takes((found[0], 2 * found[0]), 0):
+            found = found[0], spec.min_side
     stride, min_side = _found[adapter.model] = found
     return replace(spec, stride=stride, min_side=min_side)

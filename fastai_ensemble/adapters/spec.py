@@ -33,7 +33,7 @@ class InputSpec:
     stride: int | None = None
     """What both sides must be a multiple of. `None` where that is unknown, and left to `probe`."""
     min_side: int = 32
-    """Smaller inputs are padded to this."""
+    """Smaller inputs are padded to this. With an unknown `stride`, it is the least that `probe` tries."""
     fixed_size: Size | None = None
     """The only size that the model sees."""
     takes_loader_size_only: bool = False
@@ -42,6 +42,8 @@ class InputSpec:
     fill: float | None = None
     """The value of padding after normalising, if that is not black."""
     takes_batches: bool = True
+    batch_pixels: int | None = None
+    """The most pixels whose outputs may be on their way at once, for a model whose output is as large as its input."""
     sizing: Sizing | None = None
     """How its images are resized."""
     is_binding: bool = False

@@ -125,14 +125,19 @@ def in_own_mode(image: PILBase) -> PILBase:
     return image if image.mode == mode else retain_type(image.convert(mode), image)
 
 
-def opens_in_8_bits(dataset: object) -> bool:
-    """Whether a data set opens its images with fastai's `PILImage.create`, which clips deeper ones to 8 bits."""
+def image_class(dataset: object) -> type[PILBase] | None:
+    """The class whose `create` opens a data set's images, if it is fastai's own that does."""
     steps = column_steps(dataset)
     opener = steps[0][-1] if steps and steps[0] else None
     if opener is None or opener.name != "PILBase.create":
-        return False
-    kind = getattr(opener.encodes.methods[0].implementation, "__self__", PILImage)
-    return kind._open_args["mode"] in ("RGB", "L")
+        return None
+    return getattr(opener.encodes.methods[0].implementation, "__self__", PILImage)
+
+
+def opens_in_8_bits(dataset: object) -> bool:
+    """Whether a data set opens its images with fastai's `PILImage.create`, which clips deeper ones to 8 bits."""
+    kind = image_class(dataset)
+    return kind is not None and kind._open_args["mode"] in ("RGB", "L")
 
 
 def fresh_header(image: Image.Image) -> Image.Image:
@@ -166,6 +171,17 @@ def resizing_of(tfm: Transform, size: Size) -> Resizing | None:
         new = size if tfm.cp_size is None else (tfm.cp_size[1], tfm.cp_size[0])
         return (new[0] / width, new[1] / height), new
     return None
+
+
+def flip_axes(loader: Loader) -> str:
+    """The axes along which fastai's own transforms mirror a loader's images in training: `''`, `'h'` or `'hv'`."""
+    found = set()
+    for tfm in transforms_of(unsharded(loader), "after_item") + transforms_of(unsharded(loader), "after_batch"):
+        # `setup_aug_tfms` merges the affine transforms into the first, as its `aff_fs`.
+        found |= {getattr(one, "func", None) for one in getattr(tfm, "aff_fs", ())} | {type(tfm)}
+    if found & {augment.dihedral_mat, augment.DihedralItem}:
+        return "hv"
+    return "h" if found & {augment.flip_mat, augment.FlipItem} else ""
 
 
 def has_callback(learn: Learner, name: str) -> bool:

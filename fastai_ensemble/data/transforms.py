@@ -77,6 +77,10 @@ class ResizeForModel(Transform):
         return self.sizing.resize(image.as_subclass(torch.Tensor)[None])[0].as_subclass(type(image))
 
 
+class MaskBookkeeping(Transform):
+    """The base of our transforms that touch only masks, and change none that was not padded."""
+
+
 def _inode(file: File) -> tuple[int, int] | None:
     """What all the paths and links to one file have in common, where its file system tells."""
     try:

@@ -7,22 +7,20 @@ import numpy as np
 import torch
 import torchvision.transforms.functional as TF
 from fastai.data.transforms import IntToFloatTensor, Normalize, ToTensor
-from fastai.torch_core import TensorMultiCategory
 from fastai.vision import augment
-from fastai.vision.core import BBoxLabeler, PointScaler, TensorBBox
+from fastai.vision.core import AddMaskCodes, BBoxLabeler, PointScaler
 from fasttransform import Transform, retain_type
 from PIL import Image
 from torch import Tensor
 
-from ..geometry import Size, affine, map_boxes, stretch
+from ..geometry import affine, map_boxes, stretch
 from ..tta import MappedImage, RawImage, size_of
 from .internals import VALIDATION, Resizing, is_training_only, resizing_of
-from .transforms import DefaultSize, ResizeForModel, ResizeShorter
+from .probes import Probe
+from .transforms import DefaultSize, MaskBookkeeping, ResizeForModel, ResizeShorter
 
 _KEEP_THE_GEOMETRY = (ToTensor, IntToFloatTensor, Normalize, ResizeShorter, DefaultSize, ResizeForModel)
 _TRIAL_COLOUR, _RAMP = (190, 120, 60), 30
-# Three boxes whose centres fix an affine map, near the middle so that a crop does not clip or delete them.
-_PROBE = np.array([[0.44, 0.44, 0.48, 0.48], [0.52, 0.44, 0.56, 0.48], [0.44, 0.52, 0.48, 0.56]])
 
 
 def _resize(image: MappedImage[RawImage], resizing: Resizing, resample: Image.Resampling) -> MappedImage[RawImage]:
@@ -43,50 +41,7 @@ def _resize(image: MappedImage[RawImage], resizing: Resizing, resample: Image.Re
     return MappedImage(retain_type(pixels, image.pixels), matrix @ image.matrix, loader_size)
 
 
-def _has_same_corner(before: RawImage, after: RawImage) -> bool:
-    """Whether one image is the top left corner of the other."""
-    if isinstance(before, Tensor) != isinstance(after, Tensor):
-        return False
-    width, height = map(min, size_of(before), size_of(after))
-    first, second = (TF.crop(image, 0, 0, height, width) for image in (before, after))
-    return torch.equal(first, second) if isinstance(first, Tensor) else np.array_equal(first, second)
-
-
-def _from_scaled(size: Size) -> np.ndarray:
-    """The map from fastai's [-1, 1] to pixels."""
-    return affine((size[0] / 2, size[1] / 2), (size[0] / 2, size[1] / 2))
-
-
-def _centres(boxes: np.ndarray) -> np.ndarray:
-    return np.vstack([(boxes[:, :2] + boxes[:, 2:]).T / 2, np.ones(len(boxes))])
-
-
-def _probe(tfm: Transform, pixels: RawImage, boxes_are_scaled: bool) -> tuple[RawImage, np.ndarray]:
-    """Run a user's transform, and learn its map from what it does to a few boxes."""
-    size, is_batch = size_of(pixels), isinstance(pixels, Tensor) and pixels.ndim == 4
-    in_pixels = _PROBE * (size * 2)
-    sent = (_PROBE * 2 - 1 if boxes_are_scaled else in_pixels).astype(np.float32)
-    boxes, labels = torch.tensor(sent), torch.ones(len(sent), dtype=torch.long)
-    if isinstance(pixels, Tensor) and is_batch:
-        boxes, labels = (part.expand(len(pixels), *part.shape).clone().to(pixels.device) for part in (boxes, labels))
-    sample = pixels, TensorBBox(boxes, img_size=size), TensorMultiCategory(labels)
-    result, moved, *_ = tfm(sample, split_idx=VALIDATION)
-    moved = torch.as_tensor(moved).as_subclass(Tensor)
-    moved = (moved[0] if is_batch else moved).cpu().numpy()
-    if np.array_equal(moved, sent):
-        # Boxes in pixels stay put under a pad at the right and bottom, but also under a resize that forgets them.
-        stays = size_of(result) == size or (not boxes_are_scaled and _has_same_corner(pixels, result))
-        return result, affine() if stays else stretch(size, size_of(result))
-    if moved.shape != sent.shape:
-        raise ValueError(
-            f"the transform {type(tfm).__name__} deletes boxes in the middle of the image, so its geometry cannot be "
-            "undone; set its `split_idx = 0` to keep it to training"
-        )
-    moved = map_boxes(moved, _from_scaled(size_of(result)) if boxes_are_scaled else affine())
-    return result, _centres(moved) @ np.linalg.inv(_centres(in_pixels))
-
-
-def _keeps_colours(tfm: Transform, like: RawImage, boxes_are_scaled: bool) -> bool:
+def _keeps_colours(tfm: Transform, like: RawImage, probe: Probe, boxes_are_scaled: bool) -> bool:
     """Whether a transform only moves the pixels of a faint ramp, in which each channel has values of its own."""
     width, height = size_of(like)
     ramp = (np.linspace(0, _RAMP, width)[:, None] + _TRIAL_COLOUR)[None].repeat(height, 0).round().astype(np.uint8)
@@ -97,9 +52,10 @@ def _keeps_colours(tfm: Transform, like: RawImage, boxes_are_scaled: bool) -> bo
     else:
         trial = Image.fromarray(ramp).convert(like.mode)
     before = _as_planes(trial)
-    result, matrix = _probe(tfm, retain_type(trial, like), boxes_are_scaled)
+    result, matrix = probe(tfm, retain_type(trial, like), boxes_are_scaled)
     after = _as_planes(result)
-    xs, y = (np.array([0.4, 0.5, 0.6]) * after.shape[2]).astype(int), after.shape[1] // 2
+    x1, y1, x2, y2 = map_boxes(np.array([[0, 0, width, height]]), matrix)[0].clip(0, size_of(result) * 2)
+    xs, y = (x1 + np.array([0.4, 0.5, 0.6]) * (x2 - x1)).astype(int), int((y1 + y2) / 2)
     own_xs = (np.linalg.inv(matrix) @ [xs, [y] * 3, [1] * 3])[0].astype(int).clip(0, width - 1)
     return len(before) == len(after) and np.allclose(after[:, y, xs], before[:, 0, own_xs], rtol=0.05)
 
@@ -111,15 +67,17 @@ def _as_planes(image: RawImage) -> np.ndarray:
     return np.atleast_3d(np.array(image, float)).transpose(2, 0, 1)
 
 
-def _apply_users(tfm: Transform, image: MappedImage[RawImage], boxes_are_scaled: bool) -> MappedImage[RawImage]:
+def _apply_users(
+    tfm: Transform, image: MappedImage[RawImage], probe: Probe, boxes_are_scaled: bool
+) -> MappedImage[RawImage]:
     size = size_of(image.pixels)
     if isinstance(tfm, augment.Resize | augment.CropPad):
         tfm.pad_mode = augment.PadMode.Zeros
-    result, matrix = _probe(tfm, image.pixels, boxes_are_scaled)
+    result, matrix = probe(tfm, image.pixels, boxes_are_scaled)
     new_size = size_of(result)
     x1, y1, x2, y2 = map_boxes(np.array([[0, 0, *size]]), matrix)[0]
     if min(x1, y1, new_size[0] - x2, new_size[1] - y2) < -1:
-        if not _keeps_colours(tfm, image.pixels, boxes_are_scaled):
+        if not _keeps_colours(tfm, image.pixels, probe, boxes_are_scaled):
             raise ValueError(
                 f"the transform {type(tfm).__name__} both crops and changes the pixels' values. Prediction must see "
                 "the whole image, and cannot leave out the one without the other; split it into two transforms"
@@ -129,18 +87,20 @@ def _apply_users(tfm: Transform, image: MappedImage[RawImage], boxes_are_scaled:
     return MappedImage(result, matrix @ image.matrix, image.loader_size if new_size == size else new_size)
 
 
-def run_uncropped(tfms: list[Transform], image: MappedImage[RawImage], boxes_are_scaled: bool) -> MappedImage[RawImage]:
+def run_uncropped(
+    tfms: list[Transform], image: MappedImage[RawImage], probe: Probe, boxes_are_scaled: bool
+) -> MappedImage[RawImage]:
     """`image` through `tfms`. `boxes_are_scaled` says whether a `PointScaler` came before them."""
     for original in tfms:
         if isinstance(original, PointScaler):
             boxes_are_scaled = True
-        if isinstance(original, PointScaler | BBoxLabeler):
+        if isinstance(original, PointScaler | BBoxLabeler | AddMaskCodes | MaskBookkeeping):
             continue
         # fastai's transforms keep each call's state on themselves, and several threads call them.
         tfm = copy.copy(original)
         if is_training_only(tfm):
             continue
-        # Several of fastai's own misplace or reject the boxes that `_probe` sends.
+        # Several of fastai's own misplace or reject the boxes that a probe sends.
         if (resizing := resizing_of(tfm, image.loader_size)) is not None:
             image = _resize(image, resizing, getattr(tfm, "mode", Image.Resampling.BILINEAR))
         elif type(tfm) in _KEEP_THE_GEOMETRY:
@@ -148,5 +108,5 @@ def run_uncropped(tfms: list[Transform], image: MappedImage[RawImage], boxes_are
             old, new = size_of(image.pixels), size_of(result)
             image = MappedImage(result, stretch(old, new) @ image.matrix, image.loader_size if new == old else new)
         else:
-            image = _apply_users(tfm, image, boxes_are_scaled)
+            image = _apply_users(tfm, image, probe, boxes_are_scaled)
     return image

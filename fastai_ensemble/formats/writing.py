@@ -14,10 +14,10 @@ def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
     try:
         with draft.open("xb") as file:
             file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
+            if path.exists():  # A new file has nothing to lose, and waiting for the disk is slow.
+                file.flush()
+                os.fsync(file.fileno())
+                shutil.copymode(path, draft)
         draft.replace(path)
     except OSError as error:
         raise type(error)(error.errno, error.strerror or str(error), str(path)) from error

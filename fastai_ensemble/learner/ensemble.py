@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from fastai.learner import Learner
@@ -28,14 +28,15 @@ ViewsOfEach = ViewsLike | Sequence[ViewsLike]
 """The views for all learners, or a list with those of each."""
 
 
-def _views_per_learner(learners: Sequence[Learner], views: ViewsOfEach) -> list[list[SingleView]]:
+def views_per_learner(learners: Sequence[Learner], views: ViewsOfEach) -> list[Any]:
+    """What was passed as `views` for each of `learners`."""
     if isinstance(learners, Learner) or not len(learners) or not all(isinstance(one, Learner) for one in learners):
         raise TypeError("`learners` must be a list of fastai `Learner`s")
     if not isinstance(views, list | tuple) or all(isinstance(view, SingleView | Mapping) for view in views):
-        return [as_views(views)] * len(learners)  # type: ignore[arg-type]
+        return [list(views) if isinstance(views, Iterator) else views] * len(learners)
     if len(views) != len(learners):
         raise ValueError(f"`views` has {len(views)} entries for {len(learners)} learners; pass one `Views` for each")
-    return [as_views(own) for own in views]
+    return list(views)
 
 
 def _check_one_frame(learners: Sequence[Learner], first: Loader, items: Items | None) -> None:
@@ -78,7 +79,7 @@ def _joined(
     return [one.with_catalog(one.catalog.of_source(catalog)) for one in sources], targs
 
 
-def _first_loader(learners: Sequence[Learner], dl: Loader, items: Items | None) -> Loader:
+def first_loader(learners: Sequence[Learner], dl: Loader, items: Items | None) -> Loader:
     """The first learner's own, with the images of `dl` if that is given: another learner may have made it."""
     own = learners[0].dls[1]
     if dl is None:
@@ -103,8 +104,8 @@ def ensemble_preds(
 
     The arguments are those of `ensemble_wbf`.
     """
-    per_learner = _views_per_learner(learners, views)
-    first, items = _first_loader(learners, dl, items), list(items) if isinstance(items, Iterator) else items
+    per_learner = [*map(as_views, views_per_learner(learners, views))]
+    first, items = first_loader(learners, dl, items), list(items) if isinstance(items, Iterator) else items
     _check_one_frame(learners, first, items)
     runs: list[tuple[list[int], list[DetectionSet]]] = []
     skipped: dict[int, Skipped] = {}
@@ -128,7 +129,7 @@ def oof_preds(learners: Sequence[Learner], views: ViewsLike = None, errors: Erro
     Every image is predicted by a model that did not train on it, so a score of these is a fair one for the folds.
     `views` and `errors` are those of `tta_wbf`.
     """
-    per_learner = _views_per_learner(learners, as_views(views))
+    per_learner = views_per_learner(learners, as_views(views))
     check_folds(learners)
     sources: list[DetectionSet] = []
     targs = None
@@ -180,7 +181,7 @@ def ensemble_wbf(
         per_view: Whether those two are for each view, even if there are as many learners. `tune_fusion` sets it.
         kwargs: The other options of `fuse`.
     """
-    per_learner = _views_per_learner(learners, views)
+    per_learner = [*map(as_views, views_per_learner(learners, views))]
     if weights is None:
         weights, are_of_learners = _spread([1.0] * len(learners), per_learner, False, "weights")
     else:

@@ -11,6 +11,8 @@ from ..data.contents import files_of, items_of
 from ..data.internals import column_steps
 from ..formats.paths import File, name_of
 
+_OUT_OF_FOLD = "from `oof_preds(learners)`, or for masks add up each one's `tta_masks()`"
+
 
 def _files(learn: Learner, ds_idx: int) -> list[File]:
     return _files_in(getattr(learn.dls[ds_idx], "dataset", None))
@@ -51,7 +53,7 @@ def check_unseen(learners: Sequence[Learner]) -> None:
             raise ValueError(
                 f"learner {position} trains on images of learner 0's validation set, such as {seen}, so a score on it "
                 "would be too good. Pass `items=` to run on other images; to score folds, take their out-of-fold "
-                "predictions from `oof_preds(learners)`; or give all the learners one split, with one `seed`"
+                f"predictions {_OUT_OF_FOLD}; or give all the learners one split, with one `seed`"
             )
 
 
@@ -65,7 +67,7 @@ def check_held_out(learners: Sequence[Learner], dataset: object) -> None:
         if leaked := own - set.intersection(*seen):
             raise ValueError(
                 f"learner {position} trains on images of `dl`, such as {min(leaked, key=str)}, so a score on it "
-                "would be too good. To score folds, take the predictions of `oof_preds(learners)`"
+                f"would be too good. To score folds, take their out-of-fold predictions {_OUT_OF_FOLD}"
             )
 
 

@@ -1,6 +1,5 @@
 """Detection on a learner: its adapter, and a run's boxes as sets."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,9 +15,8 @@ from ..data.internals import Loader
 from ..data.items import Items
 from ..data.labelling import Labelling, vocab_in
 from ..data.reading import check_depth
-from ..data.source import OpenedImages, scaler_of
+from ..data.source import scaler_of
 from ..detections import Detections, DetectionSet
-from ..detections.catalog import Catalog, Picked, Skipped
 from ..fusion import FuseOptions, fuse
 from ..geometry import Size
 from ..tta.boxes import BoxReducer, ViewBoxes
@@ -119,30 +117,10 @@ class Inference:
         loader, spec, _ = fit_loader(loader, input_of(learn, self.detector, loader), learn.dls[0], is_padded=False)
         self.run = LearnerRun(learn, loader, dataset, self.views, self.detector, spec, BoxReducer, self.labelling)
 
-    def _catalog(self, outcome: Outcome[ViewBoxes, Detections]) -> Catalog:
-        source, labelling, indices = self.run.source, self.labelling, [index for index, _ in outcome.finished]
-        items = None if source.items is None else [source.items[index] for index in indices]
-        skipped = [Skipped(source.items[index] if source.items else index, why) for index, why in outcome.skipped]
-        catalog = Catalog(
-            [image.size for _, image in outcome.finished],
-            items,
-            vocab=labelling.vocab,
-            images=Picked(OpenedImages(source.dataset), indices),
-            skipped=tuple(skipped),
-        )
-        files = [source.files[index] for index in indices] if source.files else []
-        if any(files) and files != catalog.image_files():
-            catalog = replace(catalog, files=files)
-        return labelling.described(catalog)
-
     def as_sets(self, outcome: Outcome[ViewBoxes, Detections]) -> Sources:
         """The finished images of a run, in their order."""
-        if outcome.skipped:
-            first = outcome.skipped[0][1]
-            warnings.warn(
-                f"skipped {len(outcome.skipped):,} images, which `.skipped` lists; first, {first}", stacklevel=3
-            )
-        catalog, images, vocab = self._catalog(outcome), [image for _, image in outcome.finished], self.detector.vocab
+        catalog = self.labelling.described(replace(self.run.catalog_of(outcome), vocab=self.labelling.vocab))
+        images, vocab = [image for _, image in outcome.finished], self.detector.vocab
         known = images[0].result.known_labels if images else None
         if known is None and vocab is not None and catalog.vocab != vocab:
             known = list(range(len(vocab)))

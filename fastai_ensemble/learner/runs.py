@@ -1,8 +1,9 @@
 """Running views on a learner's model and data, whatever the task, without firing any of its events."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, Literal, TypeVar
 
@@ -16,7 +17,9 @@ from ..adapters import Adapter, InputSpec
 from ..data.contents import check_files_exist
 from ..data.internals import Loader, autocast_dtype, has_callback, unsharded
 from ..data.items import Items, new_dataset
-from ..data.source import LoaderSource, TruthReader
+from ..data.probes import Probe, with_boxes
+from ..data.source import LoaderSource, OpenedImages, TruthReader
+from ..detections.catalog import Catalog, Picked, Skipped
 from ..distributed import any_failure, failing_together, gather, own_shard, world_size
 from ..geometry import Size
 from ..tta import Finished, Passes, Reducer, run_views
@@ -28,6 +31,8 @@ Output = TypeVar("Output")
 Result = TypeVar("Result")
 Truth = TypeVar("Truth")
 Value = TypeVar("Value")
+Store = Callable[[int, Finished[Result, Truth]], Finished[Result, Truth]]
+"""Given an image's index in the data set as soon as it is finished, this returns what is to be kept of it."""
 
 
 @dataclass
@@ -92,6 +97,7 @@ class LearnerRun(Generic[Output, Result, Truth]):
         spec: InputSpec,
         new_reducer: Callable[[Size], Reducer[Output, Result]],
         truths: TruthReader[Truth] | None = None,
+        probe: Probe = with_boxes,
     ) -> None:
         weights, renormalize = _place_model(learn), renormalizer(loader, spec.stats)
         self.learn, self.device_type = learn, "" if weights is None else weights.device.type
@@ -99,22 +105,32 @@ class LearnerRun(Generic[Output, Result, Truth]):
         def finish(images: Tensor) -> Tensor:
             return renormalize(images) if weights is None else renormalize(images).to(weights)
 
-        self.source = LoaderSource(loader, dataset, truths, finish)
-        self.new_passes, self.new_reducer = partial(Passes, adapter, spec, self.source, views), new_reducer
+        self.source, self.new_reducer = LoaderSource(loader, dataset, truths, finish, probe), new_reducer
+        self.members = [partial(Passes, adapter, spec, self.source, views, self._autocast)]
+
+    def join(self, other: "LearnerRun[Output, Result, Truth]") -> None:
+        """Have another learner, on the same images, feed this run's reducers too."""
+        other.source.share_images(self.source)
+        self.members += other.members
 
     def _autocast(self) -> AbstractContextManager[object]:
         dtype = autocast_dtype(self.learn, self.device_type)
         return nullcontext() if dtype is None else torch.autocast(self.device_type, dtype)
 
-    def _run(self, indices: Sequence[int], errors: Errors, is_whole_run: bool) -> Outcome[Result, Truth]:
+    def _run(
+        self, indices: Sequence[int], errors: Errors, is_whole_run: bool, store: Store[Result, Truth] | None = None
+    ) -> Outcome[Result, Truth]:
         finished: list[Finished[Result, Truth]] = []
         outcome: Outcome[Result, Truth] = Outcome()
         has_bar = is_whole_run and has_callback(self.learn, "progress") and len(indices) > 1
         shown: Iterable[int] = progress_bar(indices, leave=False) if has_bar else indices
-        passes = self.new_passes(len(indices))
+        members = [new_passes(len(indices)) for new_passes in self.members]
+
+        def keep(image: Finished[Result, Truth]) -> None:
+            finished.append(image if store is None else store(indices[image.position], image))
+
         try:
-            with self._autocast():
-                failures = run_views(passes, shown, self.new_reducer, finished.append, skips_failures=errors == "skip")
+            failures = run_views(members, shown, self.new_reducer, keep, skips_failures=errors == "skip")
             if errors == "skip":
                 outcome.skipped = [(indices[position], str(error)) for position, error in failures]
             elif failures:
@@ -124,22 +140,42 @@ class LearnerRun(Generic[Output, Result, Truth]):
         except (Exception, KeyboardInterrupt) as error:
             outcome.error = error
         outcome.finished = [(indices[one.position], one) for one in sorted(finished, key=lambda one: one.position)]
-        outcome.seconds = passes.seconds
+        outcome.seconds = [seconds for passes in members for seconds in passes.seconds]
         return outcome
+
+    def catalog_of(self, outcome: Outcome[Result, Truth]) -> Catalog:
+        """What is known of the images that were finished, and of those that were skipped."""
+        source, indices = self.source, [index for index, _ in outcome.finished]
+        if outcome.skipped:
+            first = outcome.skipped[0][1]
+            warnings.warn(
+                f"skipped {len(outcome.skipped):,} images, which `.skipped` lists; first, {first}", stacklevel=4
+            )
+        skipped = [Skipped(source.items[index] if source.items else index, why) for index, why in outcome.skipped]
+        catalog = Catalog(
+            [image.size for _, image in outcome.finished],
+            None if source.items is None else [source.items[index] for index in indices],
+            images=Picked(OpenedImages(source.dataset), indices),
+            skipped=tuple(skipped),
+        )
+        files = [source.files[index] for index in indices] if source.files else []
+        return replace(catalog, files=files) if any(files) and files != catalog.image_files() else catalog
 
     def run_some(self, indices: Sequence[int]) -> Outcome[Result, Truth]:
         """The images `indices`, on this rank alone."""
         return self._run(indices, "raise", is_whole_run=False)
 
-    def run_all(self, errors: Errors, indices: Sequence[int] | None = None) -> Outcome[Result, Truth]:
+    def run_all(
+        self, errors: Errors, indices: Sequence[int] | None = None, store: Store[Result, Truth] | None = None
+    ) -> Outcome[Result, Truth]:
         """All the images, or all of `indices`. Each rank runs a shard and gets the whole; if one fails, all do."""
         if errors not in ("raise", "skip"):
             raise ValueError(f"`errors` is {errors!r}; pass 'raise' or 'skip'")
+        indices, files = range(len(self.source)) if indices is None else indices, self.source.files
         if errors == "raise":
             with failing_together():
-                check_files_exist(self.source.files or ())
-        indices = range(len(self.source)) if indices is None else indices
-        own = self._run([indices[place] for place in own_shard(len(indices))], errors, is_whole_run=True)
+                check_files_exist(files[index] for index in indices if files)
+        own = self._run([indices[place] for place in own_shard(len(indices))], errors, True, store)
         if isinstance(own.error, Exception | None):  # After Ctrl-C, wait for no other rank.
             own.error, ranks = any_failure(own.error), gather((own.finished, own.skipped))
             own.finished = [image for finished, _ in ranks for image in finished]

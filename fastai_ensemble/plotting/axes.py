@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from matplotlib.typing import ColorType
 from PIL import Image
 from torch import Tensor
@@ -52,6 +53,15 @@ def add_legend(ax: Axes, entries: Sequence[tuple[str, Style]], **options: Any) -
     legend = ax.legend(handles, [" "] * len(handles), fontsize=8, frameon=False, columnspacing=1, **options)
     for text, (name, _) in zip(legend.get_texts(), entries):  # Set afterwards: a name with a leading `_` is dropped.
         text.set(text=name, parse_math=False)
+
+
+def add_figure_legend(ax: Axes, entries: Sequence[tuple[str, ColorType]]) -> None:
+    """Names and their colours, below the figure of `ax`."""
+    if entries:
+        handles = [Patch(facecolor=color, edgecolor="grey") for _, color in entries]
+        legend = ax.figure.legend(handles, [" "] * len(handles), loc="outside lower center", ncols=6, frameon=False)
+        for text, (name, _) in zip(legend.get_texts(), entries):
+            text.set(text=name, parse_math=False)
 
 
 def axes_or_new(ax: Axes | None, figsize: Figsize) -> Axes:

@@ -83,11 +83,11 @@ def draw_truth(ax: Axes, truth: Detections | None) -> list[tuple[str, Style]]:
     return [("truth", style | {"color": "0.5", "path_effects": []})]  # White would vanish on the page.
 
 
-def image_of(found: Detections) -> Backdrop:
-    """The picture that these boxes were found in, if it is at hand."""
-    if found.photo is None:
+def image_of(photo: Photo | None) -> Backdrop:
+    """The picture, if it is at hand."""
+    if photo is None:
         return None
-    catalog, index, file = found.photo.catalog, found.photo.index, found.photo.file
+    catalog, index, file = photo.catalog, photo.index, photo.file
     if catalog.images is not None:
         with suppress(FileNotFoundError):
             image = catalog.images[index]  # As the loader saw it, whatever its orientation says.
@@ -130,7 +130,7 @@ def draw_classes(
 
 def _draw_panel(ax: Axes, panel: Panel, colors: Mapping[int, ColorType], labels: bool) -> None:
     found, image, truth, title = panel
-    draw_backdrop(ax, image_of(found) if image is None else image, found.size, [found])
+    draw_backdrop(ax, image_of(found.photo) if image is None else image, found.size, [found])
     entries = draw_truth(ax, truth)
     add_legend(ax, draw_classes(ax, found, colors, labels) + entries)
     ax.set_title(title or "", fontsize=10, parse_math=False)

@@ -54,7 +54,7 @@ def show_fusion(
     texts = source_names(names, [source.view for source in sources])
     ax, fused = axes_or_new(ax, figsize or (8, 7)), confident(fused, min_score)
     shown, entries = [confident(source, min_score) for source in sources], []
-    draw_backdrop(ax, image_of(fused) if image is None else image, fused.size, [fused, *sources])
+    draw_backdrop(ax, image_of(fused.photo) if image is None else image, fused.size, [fused, *sources])
     is_tangle = sum(map(len, shown)) > _FEW
     if is_tangle:
         flags = _agreeing(shown, fused)

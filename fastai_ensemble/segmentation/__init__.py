@@ -1,7 +1,8 @@
-"""Segmentation metrics that leave the void class out, the block and loss that go with them, and a report."""
+"""Segmentation metrics that leave the void class out, the block and loss that go with them, a report, and TTA."""
 
 from .block import ClassMaskBlock
 from .loss import SegmentationLoss
+from .mask_set import MaskSet
 from .metrics import (
     MacroF1,
     MacroPrecision,
@@ -16,12 +17,14 @@ from .metrics import (
     seg_scores,
 )
 from .report import SegmentationReport
+from .tta import ensemble_masks
 
 __all__ = [
     "ClassMaskBlock",
     "MacroF1",
     "MacroPrecision",
     "MacroRecall",
+    "MaskSet",
     "MeanDice",
     "MeanIoU",
     "PixelAccuracy",
@@ -30,6 +33,7 @@ __all__ = [
     "WeightedF1",
     "WeightedPrecision",
     "WeightedRecall",
+    "ensemble_masks",
     "seg_metrics",
     "seg_scores",
 ]

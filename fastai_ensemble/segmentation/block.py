@@ -13,6 +13,7 @@ from fastai.vision.core import AddMaskCodes, PILMask
 from fasttransform import Transform
 from PIL import Image, ImageColor
 
+from ..data.transforms import MaskBookkeeping
 from ..formats.masks import Color, MaskFormat, MaskSource
 from .codes import Classes, Codes, as_class_spec, as_codes, indices_of, resolve_void
 from .loss import SegmentationLoss
@@ -54,7 +55,7 @@ class OpenClassMask(Transform):
         return PILClassMask(Image.fromarray(self.mask_format.read(readable).astype(self.mask_dtype)))
 
 
-class KeepClassMask(Transform):
+class KeepClassMask(MaskBookkeeping):
     """Gives a mask its class back, after a transform of the user's own has made a plain `PILMask` of it."""
 
     order = 0.5  # Before `Resize`.
@@ -67,7 +68,7 @@ class KeepClassMaskAgain(KeepClassMask):
     order = 4.5  # Before `ToTensor`. A `DataBlock` keeps only one transform of a class.
 
 
-class PadWithVoid(Transform):
+class PadWithVoid(MaskBookkeeping):
     """Gives padding the void value, once the other transforms have run."""
 
     order = 98  # Before `Normalize`, the last.

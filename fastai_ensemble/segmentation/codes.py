@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 
 from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
 
 from ..data.internals import unsharded
 
@@ -47,8 +48,12 @@ def as_codes(codes: Codes) -> list[str] | None:
     return [str(code).strip("\ufeff \t\r\n") for code in codes]
 
 
+def is_background(name: str) -> bool:
+    return name.casefold().strip("_") in ("background", "bg")
+
+
 def _from_item_transforms(dls: DataLoaders | None, name: str) -> object:
-    loader = unsharded(getattr(dls, "train", dls))
+    loader = unsharded(dls if isinstance(dls, DataLoader) else getattr(dls, "train", dls))
     return getattr(getattr(loader, "after_item", None), name, None)
 
 

@@ -3,11 +3,12 @@
 import copy
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from fastai.learner import Learner
@@ -104,26 +105,29 @@ def _stated_indices(members: dict[str, object]) -> set[int]:
     return {int(one) for one in (stated if isinstance(stated, list | tuple) else [stated]) if isinstance(one, Integral)}
 
 
-def _watch(learn: Learner) -> _Recorder:
-    """Run the loss on the first image of the learner's batch. Its code may hold branches that it never takes."""
-    recorder = _Recorder()
-    # The copy keeps what the loss notes on itself as it was. A loss that fails on one image tells what it can.
-    with suppress(Exception), torch.no_grad():
-        loss = copy.copy(learn.loss_func)
-        pred, targets = apply(lambda part: part[:1] if getattr(part, "ndim", 0) else part, (learn.pred, learn.yb))
-        with recorder:
-            loss(pred, *targets)
+def runs_on(loss: Any, output: object, targets: Sequence[object]) -> bool:
+    """Whether `loss` takes these. It is called on a copy, which keeps what it notes on itself as it was."""
+    with suppress(Exception), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        copy.copy(loss)(output, *targets)
+        return True
+    return False
+
+
+def _watch(loss: object, output: object, targets: Sequence[object]) -> _Recorder:
+    """Run the loss on the first image of a batch, for its code may hold branches that it never takes."""
+    output, targets = apply(lambda part: part[:1] if getattr(part, "ndim", 0) else part, (output, targets))
+    with _Recorder() as recorder:
+        runs_on(loss, output, targets)  # One that fails on one image tells what it can.
     return recorder
 
 
-def hints_of(learn: Learner) -> LossHints:
-    """Read a learner's loss, be it a module, a function, a partial, or a sum of several. The learner is on a batch."""
-    loss = getattr(learn, "loss_func", None)
+def hints_of(loss: Any, output: object, targets: Sequence[object]) -> LossHints:
+    """Read a loss, be it a module, a function, a partial, or a sum of several, given a batch that it takes."""
     if isinstance(loss, SegmentationLoss):
         return LossHints(loss.ignore_index, is_multilabel=loss.multilabel, takes_logits=True, thresh=loss.thresh)
     inner = loss.func if isinstance(loss, BaseLoss) else loss
     is_torchs_own = type(inner) in _CALL_OF_MODULE and type(loss).__module__.startswith(("torch.", "fastai."))
-    watched = _Recorder() if is_torchs_own else _watch(learn)
+    watched = _Recorder() if is_torchs_own else _watch(loss, output, targets)
     calls, parts = {_CALL_OF_MODULE[type(inner)]} if is_torchs_own else watched.calls, list(_parts(loss, set()))
     ignored, threshs = watched.ignored | _stated_indices(_members(loss)) | _stated_indices(_members(inner)), []
     for part, members in parts:

@@ -285,7 +285,7 @@ def seg_scores(
     weights: Weights = "support",
     **kwargs: Unpack[Options],
 ) -> dict[str, float | None]:
-    """The eight values of `seg_metrics` by name, for logits, probabilities or masks and their targets."""
+    """The eight values of `seg_metrics` by name, for logits, probabilities, masks or a `MaskSet`, and their targets."""
     metrics = seg_metrics(void, absent, weights, **kwargs)
     metrics[0].update(preds, targs)
     return {metric.name: metric.compute(metrics[0].tally) for metric in metrics}

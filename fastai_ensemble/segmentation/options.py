@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
+from typing import TypedDict
 
 from .codes import Classes, ClassSpec, Codes, as_class_spec, as_codes, indices_of
 
@@ -25,6 +26,16 @@ def as_thresholds(thresh: Thresh) -> tuple[float, ...] | None:
     if not all(0 < value < 1 for value in values):
         raise ValueError(f"`thresh` is {thresh!r}; pass a probability above 0 and below 1, also for logits")
     return tuple(map(float, values))
+
+
+class CountingOptions(TypedDict, total=False):
+    """The arguments of `Counting.checked`."""
+
+    void: Classes
+    codes: Codes
+    axis: int
+    multilabel: bool | None
+    thresh: Thresh
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from fastai.learner import Learner
+from fastai.data.core import DataLoaders
 from torch import Tensor
 
 from . import refusals
@@ -11,13 +11,13 @@ from .codes import block_void_of, codes_of, resolve_void
 from .counting import Rules
 from .counts import as_indices, is_void
 from .decisions import ROUNDING
-from .loss_hints import LossHints, hints_of
+from .loss_hints import LossHints
 from .options import Counting
 from .shapes import Batch, align, split_void
 
 MAX_CLASSES = 10_000_000
 """Also the most classes times images in one batch, where images are kept apart."""
-_NO_CLASS_HOT = -1
+NO_CLASS_HOT = -1
 
 
 def may_be_masks(preds: Tensor, targets: Tensor) -> bool:
@@ -40,9 +40,8 @@ class BatchReader(NamedTuple):
     block_void: tuple[int, ...]
 
     @classmethod
-    def of(cls, counting: Counting, learn: Learner | None) -> "BatchReader":
-        dls, loss = getattr(learn, "dls", None), LossHints() if learn is None else hints_of(learn)
-        codes = counting.codes or codes_of(dls)
+    def of(cls, counting: Counting, dls: DataLoaders | None = None, loss: LossHints | None = None) -> "BatchReader":
+        codes, loss = counting.codes or codes_of(dls), loss or LossHints()
         void = resolve_void(counting.void, codes, loss.ignored, block_void_of(dls))
         return cls(codes, void, counting.axis, counting.multilabel, counting.thresh, loss, block_void_of(dls))
 
@@ -72,7 +71,7 @@ class BatchReader(NamedTuple):
         if self.loss.has_softmax and not is_multilabel and self._has_same_channels(preds, targets):
             # One-hot targets, as MONAI's losses take them. A pixel of no class is unlabelled.
             best, classes = targets.float().max(self.axis)
-            targets, void = classes.masked_fill_(best == 0, _NO_CLASS_HOT), tuple({*void, _NO_CLASS_HOT})
+            targets, void = classes.masked_fill_(best == 0, NO_CLASS_HOT), tuple({*void, NO_CLASS_HOT})
         batch, void = split_void(align(preds, targets, self.axis, is_multilabel), void)
         has_sigmoid = not batch.holds_masks and (is_multilabel or batch.preds.shape[1] == 1)
         thresh = self.thresh

@@ -12,12 +12,17 @@ from matplotlib.axes import Axes
 
 from ..plotting import reports
 from ..plotting.axes import Figsize
+from ..views import ViewsLike
 from . import report_plots
 from .codes import Classes, Codes
+from .mask_set import MaskSet
 from .metrics import MacroF1, Options, OptionsBeyondCodes, SegmentationMetric
+from .options import CountingOptions
+from .runs import MaskRun
 from .scores import ClassCounts, Score, mean_of_known
 from .shapes import NO_CLASS
-from .survey import Survey, run_survey
+from .survey import Survey
+from .surveying import survey_batches, survey_masks, survey_views
 from .thresholds import THRESHOLDS, best_of
 
 _SCORES: tuple[Score, ...] = get_args(Score)
@@ -36,7 +41,7 @@ def _options_of(learn: Learner) -> dict[str, object]:
 
 
 class SegmentationReport(reports.ShownAsTable):
-    """Where a segmentation model is right and wrong. It shows as a table; `from_learner` makes one."""
+    """Where a segmentation model is right and wrong. It shows as a table; `from_learner` and `from_masks` make one."""
 
     def __init__(self, survey: Survey) -> None:
         self._all_counts, self.averaging, self._findings = survey.tally.counts(), survey.averaging, survey.findings
@@ -55,9 +60,12 @@ class SegmentationReport(reports.ShownAsTable):
         void: Classes = None,
         codes: Codes = None,
         n_worst: int = 9,
+        views: ViewsLike = None,
         **kwargs: Unpack[OptionsBeyondCodes],
     ) -> Self:
         """Make one pass over `dl` or the learner's loader `ds_idx`, without augmentation.
+
+        With `views`, it is of the masks that `tta_masks` gives, at the images' own sizes; 1 is the plain view.
 
         It keeps counts and the `n_worst` images only. The other arguments are those of `seg_metrics`, and by default
         are taken from the learner's own metrics.
@@ -65,7 +73,27 @@ class SegmentationReport(reports.ShownAsTable):
         given = {name: value for name, value in {"void": void, "codes": codes}.items() if value is not None}
         metric = MacroF1(**cast(Options, _options_of(learn) | given | kwargs))
         survey = Survey(metric.counting, metric.averaging, n_worst)
-        run_survey(learn, survey, ds_idx, dl)
+        if views is None:
+            survey_batches(survey, learn, ds_idx, dl)
+        else:
+            own = {name: value for name, value in (given | kwargs).items() if name in asdict(metric.counting)}
+            survey_views(survey, MaskRun([learn], [views], None, ds_idx, dl, None, cast(CountingOptions, own)))
+        return cls._checked(survey, metric)
+
+    @classmethod
+    @delegates(SegmentationMetric.__init__, but=["name"])
+    def from_masks(
+        cls, preds: MaskSet, targs: MaskSet, void: Classes = None, n_worst: int = 9, **kwargs: Unpack[Options]
+    ) -> Self:
+        """Report on what `tta_masks` or `ensemble_masks` gave. Thresholds can be searched if it has `probs`."""
+        if not isinstance(preds, MaskSet):
+            raise TypeError(f"`preds` is a {type(preds).__name__}; pass a `MaskSet`, as `tta_masks` gives")
+        metric = MacroF1(void, **kwargs)
+        survey_masks(survey := Survey(metric.counting, metric.averaging, n_worst), preds, targs)
+        return cls._checked(survey, metric)
+
+    @classmethod
+    def _checked(cls, survey: Survey, metric: SegmentationMetric) -> Self:
         if not survey.tally.counts().labelled.any():
             raise ValueError("the loader is empty or all void, so there is nothing to report; pass another as `dl=`")
         metric.compute(survey.tally)  # The report refuses what a metric would.

@@ -7,9 +7,8 @@ from collections.abc import Callable
 import matplotlib
 import numpy as np
 from matplotlib.colors import to_rgb
-from matplotlib.patches import Patch
 
-from ..plotting.axes import PALETTE, Figsize, axes_grid, displayable
+from ..plotting.axes import PALETTE, Figsize, add_figure_legend, axes_grid, displayable
 from .worst import VOID, WorstImage
 
 _PANELS = 4
@@ -74,9 +73,4 @@ def plot_worst(
             for layer in layers:
                 ax.imshow(layer, cmap="gray", extent=extent, interpolation="nearest" if layer is not photo else None)
             ax.set_title(title, fontsize=10, parse_math=False)
-    handles = [Patch(facecolor=color, edgecolor="grey") for _, color in entries]
-    box = axes[0].figure.legend(
-        handles, [name for name, _ in entries], loc="outside lower center", ncols=6, frameon=False
-    )
-    for text in box.get_texts():
-        text.set_parse_math(False)
+    add_figure_legend(axes[0], entries)

@@ -88,7 +88,8 @@ def _is_strided(small: torch.Size, large: torch.Size) -> bool:
     return all(strides) and bool(set.intersection(*strides[-2:]))
 
 
-def _fits(preds: Tensor, size: torch.Size) -> bool:
+def fits(preds: Tensor, size: torch.Size) -> bool:
+    """Whether `[N, C, ...]` predictions are of `size`, or are scores at a stride."""
     own = preds.shape[2:]
     return len(own) == len(size) and (own == size or (preds.is_floating_point() and _is_strided(own, size)))
 
@@ -105,8 +106,8 @@ def as_scores(preds: Tensor, targets: Tensor, axis: int) -> Batch | None:
     if preds.ndim != targets.ndim + 1 or not targets.ndim:
         return None
     preds = preds if axis == 1 else preds.movedim(axis, 1)
-    fits = preds.shape[0] == targets.shape[0] and preds.shape[1] and _fits(preds, targets.shape[1:])
-    return Batch(preds, targets) if fits else None
+    is_fitting = preds.shape[0] == targets.shape[0] and preds.shape[1] and fits(preds, targets.shape[1:])
+    return Batch(preds, targets) if is_fitting else None
 
 
 def _as_multilabel(preds: Tensor, targets: Tensor, axis: int) -> Batch | None:
@@ -116,8 +117,8 @@ def _as_multilabel(preds: Tensor, targets: Tensor, axis: int) -> Batch | None:
         return None
     if axis != 1:
         preds, targets = preds.movedim(axis, 1), targets.movedim(axis, 1)
-    fits = preds.shape[:2] == targets.shape[:2] and preds.shape[1] and _fits(preds, targets.shape[2:])
-    return Batch(preds, targets, True) if fits else None
+    is_fitting = preds.shape[:2] == targets.shape[:2] and preds.shape[1] and fits(preds, targets.shape[2:])
+    return Batch(preds, targets, True) if is_fitting else None
 
 
 def _as_masks(preds: Tensor, targets: Tensor, axis: int) -> Batch | None:

@@ -16,7 +16,10 @@ from . import refusals
 from .counting import ByReading, Rules, count_batch
 from .counts import NO_FLAGS, Counts, add_counts
 from .decisions import Reading
+from .loss_hints import hints_of
+from .mask_set import MaskSet
 from .options import Counting
+from .pairing import MaskPairs
 from .reader import BatchReader, may_be_masks
 from .scores import ClassCounts
 from .shapes import Batch, as_scores, as_tensor, main_output
@@ -42,7 +45,9 @@ class Tally:
         self.is_multilabel = False
         self.readings = list(Reading)
         if learn is not None:
-            self.reader = BatchReader.of(counting, learn)
+            self.reader = BatchReader.of(
+                counting, getattr(learn, "dls", None), hints_of(getattr(learn, "loss_func", None), learn.pred, learn.yb)
+            )
             # A model's floats are never masks.
             self.readings = [Reading.LOGITS] if self.reader.loss.takes_logits else self.readings[:2]
         self._parts: dict[Reading | None, list[Counts]] = {}
@@ -53,7 +58,7 @@ class Tally:
     @cached_property
     def reader(self) -> BatchReader:
         """Made on first use, since a metric that waits for a learner may name classes that only the learner knows."""
-        return BatchReader.of(self.counting, None)
+        return BatchReader.of(self.counting)
 
     @property
     def codes(self) -> list[str] | None:
@@ -73,6 +78,11 @@ class Tally:
 
     def add(self, output: object, targs: object) -> None:
         """Count a batch that comes from no learner."""
+        if isinstance(output, MaskSet):
+            pairs = MaskPairs(output, targs, self.counting)
+            for preds, targets in pairs.batches():
+                self.add_pair(pairs.reader, preds, targets)
+            return None
         refusals.check_one_output(output)
         preds, targets = as_tensor(main_output(output)).detach(), as_tensor(targs)
         if self.reader.multilabel or Reading.MASKS not in self.readings or not may_be_masks(preds, targets):
@@ -82,6 +92,13 @@ class Tally:
         if as_scores(preds, targets, self.reader.axis) and self.reader.has_binary_targets(targets):
             counts |= count_batch(*self.reader.read(preds, targets, self.per_image), self.readings)
         self._take(counts)
+
+    def add_pair(self, reader: BatchReader, preds: Tensor, targets: Tensor) -> tuple[Batch, Rules]:
+        """Count one of `MaskPairs.batches`, and return how it was read."""
+        self.reader, self.readings = reader, [Reading.PROBABILITIES]
+        batch, rules = self._read(preds, targets)
+        self._take(count_batch(batch, rules, self.readings))
+        return batch, rules
 
     def add_from(self, learn: Learner) -> tuple[Batch, Rules]:
         """Count a learner's current batch, less the duplicates that even out the ranks, and return how it was read."""

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import ndimage
 from torch import Tensor
 
+from .codes import is_background
 from .scores import ClassCounts
 
 VOID = -2
@@ -51,7 +52,7 @@ def _has_missed_object(is_true: np.ndarray, is_predicted: np.ndarray) -> bool:
 def missed_classes(truth: np.ndarray, predicted: np.ndarray, counts: ClassCounts) -> tuple[int, ...]:
     """Those of one image's classes that have a connected region of which no pixel is found, the least found first."""
     has_background = not counts.is_multilabel and (
-        not counts.codes or len(counts.codes) == 2 or counts.codes[0].casefold().strip("_") in ("background", "bg")
+        not counts.codes or len(counts.codes) == 2 or is_background(counts.codes[0])
     )
     missed = []
     for row in np.lexsort((-counts.support, counts.per_class("recall", 1))):

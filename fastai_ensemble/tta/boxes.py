@@ -37,10 +37,10 @@ class BoxReducer:
     def _regions(self, matrices: np.ndarray) -> np.ndarray:
         """`[outputs, 4]`: the part of the image that each input showed."""
         regions = np.array([seen.window for seen in self.outputs], np.float32)
-        if all(seen.is_whole for seen in self.outputs):
+        if all(seen.n_windows == 1 for seen in self.outputs):
             return regions
         shown = map_boxes(np.array([(0, 0, *seen.input_size) for seen in self.outputs]), matrices)
-        is_whole = np.array([[seen.is_whole] for seen in self.outputs])
+        is_whole = np.array([[seen.n_windows == 1] for seen in self.outputs])
         return np.where(is_whole, regions, _clip(shown, regions)).astype(np.float32)
 
     def finish(self) -> ViewBoxes:

@@ -38,7 +38,6 @@ class OpenImage(Generic[Truth]):
     truth: Truth | None
     n_passes: int
     n_crops_left: int
-    has_failed: bool = False
 
 
 @dataclass
@@ -105,7 +104,8 @@ def read_crops(
         size = size_of(pixels)
         n_passes = count_passes(views, size)
         cuts: list[tuple[Tiling | None, Window]] = [(None, (0, 0, *size))] if None in tilings else []
-        cuts += [(tiling, one) for tiling in tile_sizes for one in windows(size, *tiling)]
+        tiles = [(tiling, one) for tiling in tile_sizes for one in windows(size, *tiling)]
+        cuts += sorted(tiles, key=lambda tile: tile[1][1])  # From the top down, so that a reducer can let go of it.
         image = OpenImage(position, index, size, truth, n_passes, len(cuts))
         crops = (Crop(image, *cut, source.prepare(pixels if cut[0] is None else _cut(pixels, cut[1]))) for cut in cuts)
         return crops if tile_sizes else list(crops)
@@ -117,7 +117,7 @@ def read_crops(
             yield from crops
 
 
-def batch_alike(crops: Iterable[Crop[Truth]], batch_size: int) -> Iterator[list[Crop[Truth]]]:
+def batch_alike(crops: Iterable[Crop[Truth]], batch_size: Callable[[Crop[Truth]], int]) -> Iterator[list[Crop[Truth]]]:
     """Batches of crops with one shape and tiling. However many shapes there are, few crops wait."""
     waiting: dict[object, list[Crop[Truth]]] = {}
     n_waiting = 0
@@ -125,8 +125,9 @@ def batch_alike(crops: Iterable[Crop[Truth]], batch_size: int) -> Iterator[list[
         key = crop.tiling, crop.prepared.pixels.shape, crop.prepared.loader_size
         waiting.setdefault(key, []).append(crop)
         n_waiting += 1
-        if len(waiting[key]) == batch_size or n_waiting >= _WAITING_BATCHES * batch_size:
-            batch = waiting.pop(max(waiting, key=lambda other: len(waiting[other])))
+        is_full = len(waiting[key]) >= batch_size(crop)
+        if is_full or n_waiting >= _WAITING_BATCHES * batch_size(crop):
+            batch = waiting.pop(key if is_full else max(waiting, key=lambda other: len(waiting[other])))
             n_waiting -= len(batch)
             yield batch
     while waiting:

@@ -1,8 +1,10 @@
 """From a batch of crops to the model's outputs: which views share a forward pass, and each one's map back."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
@@ -36,8 +38,8 @@ class ViewOutput(NamedTuple, Generic[Output]):
     input_size: Size
     window: Window
     """The part of the original image that the input was made from. Whatever maps outside it is padding."""
-    is_whole: bool
-    """Whether the input shows all of `window`, which a model of one size may need several for."""
+    n_windows: int
+    """How many inputs this view has for `window`. A model of one size may need several to see all of it."""
 
 
 class _Job(NamedTuple):
@@ -52,7 +54,7 @@ class _Job(NamedTuple):
 class Passes(Generic[Output, Truth]):
     """The forward passes of one run over `n_images` of `source`.
 
-    `spec` is the adapter's `input`, with whatever the user has said of it.
+    `spec` is the adapter's `input`, with whatever the user has said of it. They are to be run within `precision()`.
     """
 
     def __init__(
@@ -61,12 +63,21 @@ class Passes(Generic[Output, Truth]):
         spec: InputSpec,
         source: ImageSource[Truth],
         views: list[SingleView],
+        precision: Callable[[], AbstractContextManager[object]],
         n_images: int,
     ) -> None:
         self.adapter, self.spec, self.source, self.views, self.n_images = adapter, spec, source, views, n_images
-        self.speedup = Speedup(adapter.model)
+        self.precision, self.speedup = precision, Speedup(adapter.model)
         self.seconds = [0.0] * len(views)
         """What each view's passes take an image."""
+
+    def batch_size(self, crop: Crop[Truth]) -> int:
+        """How many crops like this one go through their views together."""
+        if self.spec.batch_pixels is None:
+            return self.source.batch_size
+        if crop.tiling is None and any(view.tiling for view in self.views):  # Its tiles would all wait for it.
+            return 1
+        return max(1, min(self.source.batch_size, self.spec.batch_pixels // math.prod(size_of(crop.prepared.pixels))))
 
     def run(self, crops: list[Crop[Truth]]) -> Iterator[tuple[OpenImage[Truth], ViewOutput[Output] | Exception]]:
         """Each output for crops of one shape and tiling, with its image."""
@@ -96,7 +107,7 @@ class Passes(Generic[Output, Truth]):
                     place = f"{self.source.name(crop.image.index)} in the view '{self.views[job.view_index]}'"
                     yield crop.image, ValueError(f"for {place}, {output}")
                 else:
-                    seen = ViewOutput(job.view_index, output, matrix, input_size, crop.window, job.scaled.is_whole)
+                    seen = ViewOutput(job.view_index, output, matrix, input_size, crop.window, job.scaled.n_windows)
                     yield crop.image, seen
 
     def _images_per_pass(self, images: Tensor) -> int:

@@ -20,7 +20,7 @@ class ScaledBatch(NamedTuple):
     pixels: Tensor
     to_batch: np.ndarray
     """The map from these pixels to those of the batch that they were made from."""
-    is_whole: bool
+    n_windows: int
 
 
 def pad_batch(images: Tensor, size: Size, padding: Callable[[], Tensor]) -> Tensor:
@@ -54,8 +54,6 @@ def scale_batch(
     padded, unscale = only or spec.padded(scaled), stretch(scaled, size)
     cuts = windows(scaled, padded, _WINDOW_OVERLAP)
     return [
-        ScaledBatch(
-            pad_batch(images[..., y1:y2, x1:x2], padded, padding), unscale @ affine(shift=(x1, y1)), len(cuts) == 1
-        )
+        ScaledBatch(pad_batch(images[..., y1:y2, x1:x2], padded, padding), unscale @ affine(shift=(x1, y1)), len(cuts))
         for x1, y1, x2, y2 in cuts
     ]
