@@ -19,6 +19,8 @@ from torch import nn
 
 from fastai_ensemble import ClassMaskBlock, Views, ensemble_masks
 
+BILINEAR = Image.Resampling.BILINEAR
+
 
 class LightModel(nn.Module):
     """It keeps the time of its own passes, so that what is left is the caller's."""
@@ -59,12 +61,12 @@ def ours(n_classes, images, views, side):
 
 
 def theirs(n_classes, images, views, side):
-    """They get a ready tensor, and average logits, which spares them the softmax. The masks are their `max`."""
+    """They average logits, which spares them the softmax. The masks are their `max`."""
     model = LightModel(n_classes).eval()
-    batch = torch.stack([TF.to_tensor(image.resize((side, side)) if side else image) for image in images])
     flips = ttach.aliases.d4_transform() if views.rot90 else ttach.aliases.hflip_transform()
 
     def run():
+        batch = torch.stack([TF.to_tensor(image.resize((side, side), BILINEAR) if side else image) for image in images])
         if views.tile:
             return sliding_window_inference(batch, views.tile, 4, model, views.overlap, "gaussian").max(1).indices
         logits = ttach.SegmentationTTAWrapper(model, flips)(batch)

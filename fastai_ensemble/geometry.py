@@ -34,6 +34,11 @@ def _count_spans(length: int, span: int, overlap: float) -> int:
     return max(0, math.ceil((length - span) / max(1, span * (1 - overlap)))) + 1
 
 
+def _starts(length: int, span: int, overlap: float) -> list[int]:
+    n_steps = _count_spans(length, span, overlap) - 1
+    return [round(step * ((length - span) / max(n_steps, 1))) for step in range(n_steps + 1)]
+
+
 def count_windows(size: Size, window: Size, overlap: float) -> int:
     """`len(windows(size, window, overlap))`, without making them."""
     return _count_spans(size[0], window[0], overlap) * _count_spans(size[1], window[1], overlap)
@@ -42,8 +47,5 @@ def count_windows(size: Size, window: Size, overlap: float) -> int:
 def windows(size: Size, window: Size, overlap: float) -> list[Window]:
     """The fewest evenly spread windows that cover `size` and overlap by at least that share of their side."""
     width, height = min(window[0], size[0]), min(window[1], size[1])
-    lefts, tops = (
-        np.linspace(0, length - span, _count_spans(length, span, overlap)).round().astype(int).tolist()
-        for length, span in zip(size, (width, height))
-    )
+    lefts, tops = _starts(size[0], width, overlap), _starts(size[1], height, overlap)
     return [(left, top, left + width, top + height) for top in tops for left in lefts]

@@ -16,7 +16,7 @@ _KEEPING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
 _USUAL = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}
 """glibc stops adapting its thresholds once one is set, so they are left where its adapting ends."""
 _PAGES_KEPT = 2**18
-"""A gigabyte."""
+"""A gigabyte. A model that needs far less is allowed three times what it needs."""
 _lock = threading.Lock()
 
 
@@ -40,13 +40,16 @@ def memory_kept() -> Iterator[Callable[[], None]]:
     if not _is_ours_to_tune() or not _lock.acquire(blocking=False):
         yield lambda: None
         return
-    libc, n_faulted = ctypes.CDLL(None), _pages_faulted()
+    libc, start = ctypes.CDLL(None), _pages_faulted()
+    at_last_trim, at_last_call, most_in_a_batch = start, start, 0
 
-    def give_back(least_pages: int = _PAGES_KEPT) -> None:
-        nonlocal n_faulted
-        if _pages_faulted() - n_faulted > least_pages:
+    def give_back(least_pages: int | None = None) -> None:
+        nonlocal at_last_trim, at_last_call, most_in_a_batch
+        now = _pages_faulted()
+        at_last_call, most_in_a_batch = now, max(most_in_a_batch, now - at_last_call)
+        if now - at_last_trim > (least_pages or min(_PAGES_KEPT, max(_PAGES_KEPT // 8, 3 * most_in_a_batch))):
             libc.malloc_trim(0)
-            n_faulted = _pages_faulted()
+            at_last_trim = now
 
     try:
         for setting in _KEEPING.items():

@@ -1,14 +1,16 @@
 """Spreading the work of kernels over threads."""
 
+import ctypes
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 Job = TypeVar("Job")
+_TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 @cache
@@ -41,3 +43,31 @@ def run_jobs(work: Callable[[Job], None], jobs: Iterable[Job]) -> None:
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
+
+
+@cache
+def _openmp_parallel() -> Any:
+    """`GOMP_parallel` of the OpenMP library that torch was linked with, if it has that."""
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes, parallel.restype = [_TASK, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+def run_between_passes(work: Callable[[Job], None], jobs: Iterable[Job]) -> None:
+    """`run_jobs` on torch's own threads. After a model's pass they spin for some milliseconds, and crowd ours out."""
+    jobs, parallel = list(jobs), _openmp_parallel()
+    if parallel is None or min(len(jobs), torch.get_num_threads()) < 2:
+        return run_jobs(work, jobs)
+    unclaimed, done, errors = iter(jobs), [], []
+
+    def drain(_: object) -> None:
+        try:
+            for job in unclaimed:
+                done.append(None if errors else work(job))
+        except BaseException as error:  # It cannot pass through the library.
+            errors.append(error)
+
+    parallel(_TASK(drain), None, torch.get_num_threads(), 0)
+    if errors or len(done) < len(jobs):  # Ctrl-C can strike before the `try`, and is then only printed.
+        raise errors[0] if errors else KeyboardInterrupt

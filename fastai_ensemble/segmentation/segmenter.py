@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from fastai.learner import Learner
@@ -22,7 +23,7 @@ from .reader import BatchReader
 from .shapes import Batch, as_tensor, fits, main_output
 
 MAX_INPUT_PIXELS = 2**25
-_CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 2**20, 2**23
+_CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 2**18, 2**23
 _TRIAL_SIDE, _IMPOSSIBLE = 32, -1e4
 
 
@@ -130,10 +131,10 @@ class Segmenter:
         if self.channels is None:
             self._understand(output, self._as_floats(head))
         scores, is_multilabel = self._as_floats(head.cpu()), bool(self.channels and self.channels.is_multilabel)
-        are_valid = scores.sum((1, 2, 3)).isfinite()
+        are_valid = np.isfinite(scores.sum((1, 2, 3)).numpy())
         if not are_valid.all():  # The logarithm of a probability of 0 is a logit like any other.
             scores = scores.clamp(min=_IMPOSSIBLE)
-            are_valid = scores.amax((1, 2, 3)).isfinite()
+            are_valid = np.isfinite(scores.amax((1, 2, 3)).numpy())
         if head.is_floating_point() and not self.gives_logits:
             sample = scores[..., ::3, ::3][are_valid]
             self.gives_logits = bool(rules_out_probabilities(Batch(sample, sample, is_multilabel), self._overshoot))

@@ -1,6 +1,5 @@
 """Along one axis: where an image's pixels lie in a model's output, and how overlapping outputs share them."""
 
-from collections.abc import Iterable
 from functools import lru_cache
 from math import ceil, floor
 from typing import NamedTuple
@@ -21,20 +20,22 @@ class Placing(NamedTuple):
     length: int
 
 
-class Axis(NamedTuple):
-    """How a run of the original image's pixels is sampled from an output."""
+Axis = tuple[int, int, np.ndarray, np.ndarray]
+"""How a run of the original image's pixels is sampled from an output. numba takes a named tuple far more slowly.
 
-    start: int
-    step: int
-    """1 or -1 where they are the output's own pixels, in order or mirrored; otherwise 0."""
-    taps: np.ndarray
-    """`[2, n]` uint32: the two pixels of the output that each lies between."""
-    factors: np.ndarray
-    """`[2, n]` float32: how far each is towards the second, and its weight."""
+- The first pixel of the run.
+- 1 or -1 where they are the output's own pixels, in order or mirrored; otherwise 0.
+- `[2, n]` uint32: the two pixels of the output that each lies between.
+- `[2, n]` float32: how far each is towards the second, and its weight.
+"""
 
 
-@lru_cache(256)
+@lru_cache(64)
 def _shares(spans: frozenset[Span]) -> dict[Span, np.ndarray]:
+    """Each span's weight at each of its pixels, which sum to 1 at every pixel.
+
+    They are Gaussians, as in nnU-Net, but lowered to reach 0 at the ends, so that a thin overlap shows no seam either.
+    """
     origin = min(start for start, _ in spans)
     total, bells = np.zeros(max(stop for _, stop in spans) - origin), {}
     for start, stop in spans:
@@ -42,14 +43,6 @@ def _shares(spans: frozenset[Span]) -> dict[Span, np.ndarray]:
         bells[start, stop] = np.exp(-8 * from_middle**2) - np.exp(-8)
         total[start - origin : stop - origin] += bells[start, stop]
     return {(start, stop): bell / total[start - origin : stop - origin] for (start, stop), bell in bells.items()}
-
-
-def shares_of(spans: Iterable[Span]) -> dict[Span, np.ndarray]:
-    """Each span's weight at each of its pixels, which sum to 1 at every pixel.
-
-    They are Gaussians, as in nnU-Net, but lowered to reach 0 at the ends, so that a thin overlap shows no seam either.
-    """
-    return _shares(frozenset(spans))
 
 
 def span_of(placing: Placing, window: Span) -> Span:
@@ -61,8 +54,13 @@ def span_of(placing: Placing, window: Span) -> Span:
     return start, window[1] if high > window[1] - slack else round(high)
 
 
-def sample_axis(placing: Placing, window: Span, span: Span, weights: np.ndarray) -> Axis:
-    """The `Axis` for `span`. What the output has outside `window` is padding, and is never read."""
+@lru_cache(256)
+def sample_axis(placing: Placing, span: Span, spans: frozenset[Span], window: Span, windows: frozenset[Span]) -> Axis:
+    """The `Axis` for one of the `spans` that share `window`, which is one of the `windows` that share the image.
+
+    What the output has outside `window` is padding, and is never read.
+    """
+    weights = _shares(spans)[span] * _shares(windows)[window][span[0] - window[0] : span[1] - window[0]]
     zoom, shift, length = placing
     low, high = sorted((edge - shift) / zoom for edge in window)
     first, last = sorted(
@@ -74,4 +72,4 @@ def sample_axis(placing: Placing, window: Span, span: Span, weights: np.ndarray)
     step = int(np.sign(zoom))
     is_aligned = not fractions.any() and (np.diff(before) == step).all()
     taps = np.array([before, before + (fractions > 0)], np.uint32)
-    return Axis(span[0], step * bool(is_aligned), taps, np.array([fractions, weights], np.float32))
+    return span[0], step * bool(is_aligned), taps, np.array([fractions, weights], np.float32)

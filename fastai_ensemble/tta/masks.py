@@ -11,15 +11,19 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from .._native import on_first_use
-from .._native.threads import run_jobs
+from .._native.threads import run_between_passes
 from ..geometry import Size, Window, windows
 from ..views import SingleView
 from .passes import ViewOutput
-from .votes import AS_IS, Ballot, ClassScores, Vote, votes_of
+from .votes import UNOPPOSED, Ballot, ClassScores, Vote, votes_of
 
-_BLOCK_VALUES, _BLOCK_WIDTH, _LEAST_BLOCK_HEIGHT = 2**17, 512, 8
+_BLOCK_VALUES, _BLOCK_WIDTH, _LEAST_BLOCK_HEIGHT = 2**18, 512, 4
+_LEAST_VALUES_PER_JOB = 2**19
+_SKEW = 16
+"""Keeps a buffer's rows from falling into the same sets of the cache."""
 
 
 class ClassMap(NamedTuple):
@@ -50,12 +54,16 @@ class _Canvas:
     def __init__(self, size: Size, crops: list[Window], ballot: Ballot, keeps_probabilities: bool) -> None:
         self.ballot, self.kernels, (width, height) = ballot, on_first_use("tta.mask_kernels"), size
         self.xs = _edges((x for crop in crops for x in crop[0::2]), _BLOCK_WIDTH)
-        self.widest = max(stop - start for start, stop in pairwise(self.xs))
-        n_rows = max(_LEAST_BLOCK_HEIGHT, _BLOCK_VALUES // (self.widest * ballot.n_classes))
+        widest = max(stop - start for start, stop in pairwise(self.xs))
+        n_rows = max(_LEAST_BLOCK_HEIGHT, _BLOCK_VALUES // (widest * ballot.n_classes))
         self.ys = _edges((y for crop in crops for y in crop[1::2]), n_rows)
         self.n_left = np.zeros((len(self.ys) - 1, len(self.xs) - 1), np.int32)
         for crop in crops:
             self.n_left[self._blocks_of(crop)] += 1
+        self.buffer_shape = max(own.shape[1] for own in ballot.channels) + 3, widest * min(n_rows, height) + _SKEW
+        self.buffers: dict[int, np.ndarray] = {}
+        self.needs_only_ranks = ballot.thresholds is None and not keeps_probabilities
+        self.favours = np.ones(ballot.n_classes, np.float32) if ballot.thresholds is None else 1 / ballot.thresholds
         self.sums: dict[tuple[int, int], np.ndarray] = {}
         self.held: list[Vote] = []
         """Votes on the whole image, which are read only as each block is decided: they may be far smaller than sums."""
@@ -82,44 +90,45 @@ class _Canvas:
                 votes, self.held = self.held, []
         is_due = was_open if votes else self.n_left[rows, columns] == 0
 
-        def work(row: int) -> None:
-            buffers = np.empty((4, max(3, *(own.shape[1] for own in self.ballot.channels)), self.widest), np.float32)
-            for column in np.flatnonzero(is_due[row]).tolist():
-                self._count_block(rows.start + row, columns.start + column, votes, buffers)
+        due = [(rows.start + row, columns.start + column) for row, column in np.argwhere(is_due).tolist()]
+        n_values = (window[2] - window[0]) * (window[3] - window[1]) * self.ballot.n_classes * len(votes + self.held)
+        n_jobs = min(torch.get_num_threads(), len(due), 1 + n_values // _LEAST_VALUES_PER_JOB)
 
-        if is_due.any():
-            run_jobs(work, np.flatnonzero(is_due.any(1)).tolist())
+        def work(job: int) -> None:
+            if job not in self.buffers:
+                self.buffers[job] = np.zeros(self.buffer_shape, np.float32)
+            for row, column in due[job * len(due) // n_jobs : (job + 1) * len(due) // n_jobs]:
+                self._count_block(row, column, votes, self.buffers[job])
 
-    def _count_block(self, row: int, column: int, votes: list[Vote], buffers: np.ndarray) -> None:
-        (left, right), (top, bottom), ballot = self.xs[column : column + 2], self.ys[row : row + 2], self.ballot
+        run_between_passes(work, range(n_jobs))
+
+    def _count_block(self, row: int, column: int, votes: list[Vote], buffer: np.ndarray) -> None:
+        block, ballot = (self.xs[column], self.ys[row], self.xs[column + 1], self.ys[row + 1]), self.ballot
         is_last, sums = not self.n_left[row, column], self.sums.pop((row, column), None)
         votes = votes + self.held if is_last else votes
-        # The order of a lone vote's scores is that of its probabilities.
-        is_lone = is_last and sums is None and len(votes) == 1
-        needs_no_softmax = is_lone and ballot.thresholds is None and self.result.probabilities is None
+        is_unopposed = is_last and sums is None and len(votes) == 1 and self.needs_only_ranks
         if sums is None:
-            sums = np.zeros((ballot.n_classes, bottom - top, right - left), np.float32)
-        for activation, *arrays, xs, ys in votes:
-            self.kernels.add_vote(
-                sums, left, top, buffers, AS_IS if needs_no_softmax else activation, *arrays, *xs, *ys
-            )
+            shape = ballot.n_classes, (block[2] - block[0]) * (block[3] - block[1])
+            sums = (np.empty if is_unopposed else np.zeros)(shape, np.float32)
+        for vote in votes:
+            self.kernels.add_vote(sums, block, buffer, UNOPPOSED if is_unopposed else vote.activation, *vote[1:])
         if is_last:
-            self._decide(sums, (..., slice(top, bottom), slice(left, right)))
+            self._decide(sums, block, buffer)
         else:
             self.sums[row, column] = sums
 
-    def _decide(self, sums: np.ndarray, block: tuple) -> None:
-        ballot, (mask, probabilities) = self.ballot, self.result
+    def _decide(self, sums: np.ndarray, block: Window, buffer: np.ndarray) -> None:
+        ballot, (mask, probabilities), (left, top, right, bottom) = self.ballot, self.result, block
+        planes = sums.reshape(-1, bottom - top, right - left)
         if ballot.is_multilabel and ballot.thresholds is not None:
-            np.greater(sums, ballot.thresholds[:, None, None], out=mask[block])
+            np.greater(planes, ballot.thresholds[:, None, None], out=mask[:, top:bottom, left:right])
         else:
-            favours = np.ones(len(sums), np.float32) if ballot.thresholds is None else 1 / ballot.thresholds
-            best, picked = np.empty(sums[0].size, np.float32), np.empty(sums[0].size, np.int32)
-            self.kernels.pick_classes(sums.reshape(len(sums), -1), ballot.candidates, favours, best, picked)
-            mask[block] = picked.reshape(sums.shape[1:])
+            picked = np.empty(planes.shape[1:], np.int32)
+            self.kernels.pick_classes(sums, ballot.candidates, self.favours, buffer[0], picked.ravel())
+            mask[top:bottom, left:right] = picked
         if probabilities is not None:
-            total = 1 if ballot.is_multilabel else sums.sum(0).clip(1e-30)
-            np.clip(sums / total, 0, 1, out=probabilities[block])
+            total = 1 if ballot.is_multilabel else planes.sum(0).clip(1e-30)
+            np.clip(planes / total, 0, 1, out=probabilities[:, top:bottom, left:right])
 
 
 class MaskReducer:

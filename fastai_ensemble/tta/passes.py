@@ -73,11 +73,9 @@ class Passes(Generic[Output, Truth]):
 
     def batch_size(self, crop: Crop[Truth]) -> int:
         """How many crops like this one go through their views together."""
-        if self.spec.batch_pixels is None:
-            return self.source.batch_size
-        if crop.tiling is None and any(view.tiling for view in self.views):  # Its tiles would all wait for it.
-            return 1
-        return max(1, min(self.source.batch_size, self.spec.batch_pixels // math.prod(size_of(crop.prepared.pixels))))
+        if self.spec.batch_pixels and crop.tiling is None and any(view.tiling for view in self.views):
+            return 1  # The outputs for its tiles would all wait for it.
+        return self._capped(self.spec.batch_pixels, size_of(crop.prepared.pixels))
 
     def run(self, crops: list[Crop[Truth]]) -> Iterator[tuple[OpenImage[Truth], ViewOutput[Output] | Exception]]:
         """Each output for crops of one shape and tiling, with its image."""
@@ -93,29 +91,41 @@ class Passes(Generic[Output, Truth]):
         shifts = np.stack([affine(shift=crop.window[:2]) for crop in crops])
         from_batch = shifts @ np.linalg.inv(batch.matrix @ np.stack([crop.prepared.matrix for crop in crops]))
         for jobs in self._plan(batch, crops, padding):
-            start = time.perf_counter()
-            outputs, input_size = self._forward(jobs, crops)
-            share = (time.perf_counter() - start) / (len(jobs) * self.n_images)
-            for job in jobs:
-                self.seconds[job.view_index] += share
-            shown, size = crops[jobs[0].rows], size_of(jobs[0].scaled.pixels)
-            maps = [
-                from_batch[job.rows] @ (job.scaled.to_batch @ self.views[job.view_index].unorient(size)) for job in jobs
-            ]
-            for (job, crop), output, matrix in zip(itertools.product(jobs, shown), outputs, np.concatenate(maps)):
-                if isinstance(output, InvalidOutput):
-                    place = f"{self.source.name(crop.image.index)} in the view '{self.views[job.view_index]}'"
-                    yield crop.image, ValueError(f"for {place}, {output}")
-                else:
-                    seen = ViewOutput(job.view_index, output, matrix, input_size, crop.window, job.scaled.n_windows)
-                    yield crop.image, seen
+            yield from self._run_pass(jobs, crops, from_batch)
+
+    def _run_pass(
+        self, jobs: list[_Job], crops: list[Crop[Truth]], from_batch: np.ndarray
+    ) -> Iterator[tuple[OpenImage[Truth], ViewOutput[Output] | Exception]]:
+        start = time.perf_counter()
+        outputs, input_size = self._forward(jobs, crops)
+        share = (time.perf_counter() - start) / (len(jobs) * self.n_images)
+        for job in jobs:
+            self.seconds[job.view_index] += share
+        shown, size = crops[jobs[0].rows], size_of(jobs[0].scaled.pixels)
+        maps = [
+            from_batch[job.rows] @ (job.scaled.to_batch @ self.views[job.view_index].unorient(size)) for job in jobs
+        ]
+        for (job, crop), output, matrix in zip(itertools.product(jobs, shown), outputs, np.concatenate(maps)):
+            if isinstance(output, InvalidOutput):
+                place = f"{self.source.name(crop.image.index)} in the view '{self.views[job.view_index]}'"
+                yield crop.image, ValueError(f"for {place}, {output}")
+            else:
+                seen = ViewOutput(job.view_index, output, matrix, input_size, crop.window, job.scaled.n_windows)
+                yield crop.image, seen
 
     def _images_per_pass(self, images: Tensor) -> int:
         """At most the loader's batch size, which is what the user knows the model and the memory to take."""
         if not self.spec.takes_batches:
             return 1
-        most = _CPU_PIXELS_PER_PASS // images[0, 0].numel() if images.is_cpu else self.source.batch_size
-        return max(1, min(most, self.source.batch_size))
+        most = self.spec.batch_pixels or (_CPU_PIXELS_PER_PASS if images.is_cpu else None)
+        return self._capped(most, size_of(images))
+
+    def _capped(self, most_pixels: int | None, size: Size) -> int:
+        return (
+            max(1, min(self.source.batch_size, most_pixels // math.prod(size)))
+            if most_pixels
+            else self.source.batch_size
+        )
 
     def _plan(
         self, batch: MappedImage[Tensor], crops: list[Crop[Truth]], padding: Callable[[], Tensor]

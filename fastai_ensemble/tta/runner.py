@@ -111,6 +111,7 @@ def run_views(
                 for _, crops in batches:
                     for image, seen in passes.run(crops):
                         take(image, seen)
+                        del seen  # It may be large, and the next pass can use its memory.
                     give_back()
                     for crop in crops:
                         note_done(crop.image)

@@ -1,17 +1,19 @@
 """What a segmenter's output says of the original image's pixels."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from ..geometry import Size, stretch, windows
-from ..views import SingleView
-from .blending import Axis, Placing, sample_axis, shares_of, span_of
+from ..views import SingleView, Tiling
+from .blending import Axis, Placing, Span, sample_axis, span_of
 from .passes import ViewOutput
 
-AS_IS, SOFTMAX, SIGMOID = range(3)
-"""What makes probabilities of scores."""
+AS_IS, SOFTMAX, SIGMOID, UNOPPOSED = range(4)
+"""What makes probabilities of scores. The last is for a lone vote, whose scores rank the classes as they are."""
 
 
 class ClassScores(NamedTuple):
@@ -55,29 +57,28 @@ def _upright(seen: ViewOutput[ClassScores]) -> tuple[np.ndarray, list[Placing]]:
     scores = seen.output.values
     matrix = seen.to_original @ stretch((scores.shape[2], scores.shape[1]), seen.input_size)
     if abs(matrix[0, 1]) > abs(matrix[0, 0]):
-        scores, matrix = np.ascontiguousarray(scores.swapaxes(1, 2)), matrix[:, [1, 0, 2]]
+        scores, matrix = torch.from_numpy(scores).mT.contiguous().numpy(), matrix[:, [1, 0, 2]]
     if abs(matrix[0, 1]) + abs(matrix[1, 0]) > 1e-3 * abs(matrix[0, 0]):
         raise ValueError("a transform of the loader slants the image; set its `split_idx = 0` to keep it to training")
     return scores, [Placing(matrix[axis, axis], matrix[axis, 2], scores.shape[2 - axis]) for axis in range(2)]
 
 
+@lru_cache(64)
+def _tile_spans(size: Size, tiling: Tiling | None) -> list[frozenset[Span]]:
+    tiles = windows(size, *(tiling or (size, 0)))
+    return [frozenset((tile[axis], tile[axis + 2]) for tile in tiles) for axis in range(2)]
+
+
 def votes_of(parts: Sequence[ViewOutput[ClassScores]], view: SingleView, size: Size, ballot: Ballot) -> list[Vote]:
     """Those of all the outputs for one view of one tile, or of a whole image of `size`."""
     (_, activation, member), window = parts[0].output, parts[0].window
-    tiles = [window] if view.tiling is None else windows(size, *view.tiling)
-    scores, maps = zip(*map(_upright, parts))
+    scores, placings = zip(*map(_upright, parts))
     axes: list[list[Axis | None]] = []
-    for axis in range(2):
+    for axis, tiles in enumerate(_tile_spans(size, view.tiling)):
         tile = window[axis], window[axis + 2]
-        of_tile = shares_of((one[axis], one[axis + 2]) for one in tiles)[tile]
-        spans = [span_of(own[axis], tile) if len(parts) > 1 else tile for own in maps]
-        of_part = shares_of(span for span in spans if span[1] > span[0])
-        weights = {span: share * of_tile[span[0] - tile[0] : span[1] - tile[0]] for span, share in of_part.items()}
-        axes.append(
-            [
-                sample_axis(own[axis], tile, span, weights[span]) if span in weights else None
-                for own, span in zip(maps, spans)
-            ]
-        )
+        spans = [span_of(own[axis], tile) for own in placings] if len(parts) > 1 else [tile]
+        filled = frozenset(span for span in spans if span[1] > span[0])
+        pairs = zip((own[axis] for own in placings), spans)
+        axes.append([sample_axis(own, span, filled, tile, tiles) if span in filled else None for own, span in pairs])
     channels, gains = ballot.channels[member], ballot.gains[member]
     return [Vote(activation, own, channels, gains, xs, ys) for own, xs, ys in zip(scores, *axes) if xs and ys]
