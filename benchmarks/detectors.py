@@ -5,10 +5,11 @@ from functools import partial
 import torch
 from common import CACHE, data_folder, pretrained_resnet
 from fastai.vision.all import Dihedral, FuncSplitter, set_seed
-from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
+from torchvision.models.detection import FCOS, FasterRCNN, MaskRCNN, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 from fastai_ensemble import DetectionDataLoaders, detection_learner
@@ -58,6 +59,25 @@ def nuclei_fcos(n_classes):
     anchors = AnchorGenerator(((4,), (8,), (16,), (32,)), ((1.0,),) * 4)
     backbone = _pyramid(["layer1", "layer2", "layer3"], 64)
     return FCOS(backbone, n_classes, min_size=256, max_size=400, anchor_generator=anchors, detections_per_img=400)
+
+
+def small_mask_rcnn(n_classes):
+    return MaskRCNN(
+        _pyramid(["layer1", "layer2", "layer3"], 64),
+        min_size=256,
+        max_size=400,
+        rpn_anchor_generator=AnchorGenerator(((12,), (24,), (48,), (80,)), ((0.6, 1.0, 1.6),) * 4),
+        rpn_post_nms_top_n_train=500,
+        rpn_post_nms_top_n_test=600,
+        box_roi_pool=MultiScaleRoIAlign(["0", "1", "2"], 7, 2),
+        box_head=TwoMLPHead(64 * 7 * 7, 256),
+        box_predictor=FastRCNNPredictor(256, n_classes),
+        box_batch_size_per_image=128,
+        box_detections_per_img=400,
+        mask_roi_pool=MultiScaleRoIAlign(["0", "1", "2"], 14, 2),
+        mask_head=MaskRCNNHeads(64, (64, 64, 64), 1),
+        mask_predictor=MaskRCNNPredictor(64, 64, n_classes),
+    )
 
 
 def _flips_only(batch):
@@ -127,6 +147,13 @@ def nuclei():
     dls = nuclei_loaders(valid_pct=0.02, seed=0, batch_tfms=_flips(), num_workers=0)
     model = _trained("fcos_nuclei", dls, nuclei_fcos, 16, (208, 232, 288, 320, 256))
     return quiet_learner(nuclei_loaders("crowded", valid_pct=1), model)
+
+
+def mask_rcnn(split="valid"):
+    """Trained on the nuclei and their masks."""
+    dls = nuclei_loaders(masks=True, valid_pct=0.02, seed=0, batch_tfms=_flips(), num_workers=0)
+    model = _trained("mask_rcnn_nuclei", dls, small_mask_rcnn, 20, (208, 232, 288, 320, 256))
+    return quiet_learner(nuclei_loaders(split, masks=True, valid_pct=1), model)
 
 
 DETECTORS = {"DETR": detr, "Faster R-CNN": faster_rcnn, "FCOS": fcos}

@@ -59,12 +59,14 @@ def run_between_passes(work: Callable[[Job], None], jobs: Iterable[Job]) -> None
     jobs, parallel = list(jobs), _openmp_parallel()
     if parallel is None or min(len(jobs), torch.get_num_threads()) < 2:
         return run_jobs(work, jobs)
-    unclaimed, done, errors = iter(jobs), [], []
+    unclaimed, done, errors = iter(jobs), list[Job](), list[BaseException]()
 
     def drain(_: object) -> None:
         try:
             for job in unclaimed:
-                done.append(None if errors else work(job))
+                if not errors:
+                    work(job)
+                    done.append(job)
         except BaseException as error:  # It cannot pass through the library.
             errors.append(error)
 

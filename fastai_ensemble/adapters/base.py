@@ -12,22 +12,23 @@ from torch import Tensor, nn
 
 from ..detections import Detections, checks
 from ..detections.columns import BoxColumns, offsets_of
-from ..detections.vocab import first_class
+from ..detections.vocab import classes_in, first_class
 from ..modes import modes_restored
 from .classes import labels_by_name
 from .grid import is_yolo_grid, read_grid
 from .matching import MatchedModel
-from .outputs import BatchBoxes, describe, read_plain
+from .outputs import BatchBoxes, as_record, describe, read_plain, size_of_batch
 from .precision import float_outputs, unnormalised_layers
 from .spec import InputSpec, InvalidOutput, Preprocessing
 from .wrappers import classes_handed_on, one_of_each, plant_plain, signatures
 
 Target = dict[str, Tensor]
-"""One image's `[N, 4]` `boxes`, in the batch's pixels, and their `[N]` `labels`."""
+"""One image's `[N, 4]` `boxes`, in the batch's pixels, their `[N]` `labels`, and any `[N, H, W]` `masks`."""
 
 _HOW_TO_DECODE = (
     "It must be a list of {'boxes', 'scores', 'labels'} per image or a [B, N, 6] tensor of x1, y1, x2, y2, score, "
-    "label; for anything else pass `decode=`, a function from `(output, images)` to a list of `Detections`"
+    "label. Rotated boxes and keypoints cannot be carried; for anything else pass `decode=`, "
+    "a function from `(output, images)` to a list of `Detections`"
 )
 
 _handed_on: WeakKeyDictionary[nn.Module, WeakKeyDictionary[object, list[int]]] = WeakKeyDictionary()
@@ -53,8 +54,8 @@ def _refuse_label_0(columns: BoxColumns, what: str) -> None:
 class Detector(MatchedModel):
     """Runs `model`, and reads its output as detections whose labels index `vocab`."""
 
-    keeps_runners_up = False
-    """Whether to give guesses that the model's own post-processing drops, as votes for fusion."""
+    feeds_fusion = False
+    """Whether to keep, as votes, what the model's own post-processing drops: runners-up, and a mask's exact place."""
     _is_prepared = False
 
     @staticmethod
@@ -119,34 +120,34 @@ class Detector(MatchedModel):
 
     def read(self, output: object, images: Tensor) -> BatchBoxes | None:
         """What `output` holds, or `None` if it is not understood."""
-        found = read_plain(output)
+        found = read_plain(output, images)
         if found is None and is_yolo_grid(output, images):
             return self._read_grid(output)
         return found
 
     def _read_grid(self, output: Tensor) -> BatchBoxes:
         """As an exported YOLO gives it. Its classes count from 0."""
-        n_classes, names = output.shape[1] - 4, self.names or (self.vocab and self.vocab[first_class(self.vocab) :])
+        n_classes, names = output.shape[1] - 4, self.names or (self.vocab and classes_in(self.vocab))
         if names and len(names) != n_classes:
             raise ValueError(
                 f"the model's output is {describe(output)}, as YOLO's is for {n_classes} classes, but {len(names)} are "
                 "named; pass `classes=` with a name for each, or `decode=` if it holds more than boxes and classes"
             )
-        return read_grid(output, n_classes)._replace(names=names)
+        return read_grid(output, n_classes)[0]._replace(names=names)
 
-    def _from_supervision(self, output: object) -> object:
+    def _from_supervision(self, output: object, images: Tensor) -> object:
         """Its `Detections` as records: by their ids if the model's classes are known, or else by their names."""
         if not isinstance(output, list | tuple) or not all(hasattr(one, "xyxy") for one in output):
             return output
         vocab = self.vocab if self.label_of_class is None else None
-        return [Detections.from_supervision(one, vocab=vocab).to_torchvision() for one in output]
+        return [as_record(Detections.from_supervision(one, vocab=vocab), size_of_batch(images)) for one in output]
 
     def find(self, output: object, images: Tensor) -> BatchBoxes:
         """The boxes in `output`, by the user's `decode` or else by `read`."""
         if self.custom_decode is None:
-            found = self.read(self._from_supervision(output), images)
+            found = self.read(self._from_supervision(output, images), images)
         else:
-            found = read_plain(self._from_supervision(output := self.custom_decode(output, images)))
+            found = read_plain(self._from_supervision(output := self.custom_decode(output, images), images), images)
         if found is None:
             raise ValueError(
                 f"{self._what} is not understood: it is {describe(output)}. For a model that gives a class to each "
@@ -205,6 +206,14 @@ class Detector(MatchedModel):
     def has_loss(self) -> bool:
         """Whether `loss_inputs` and `loss` work."""
         return False
+
+    @property
+    def needs_masks(self) -> bool:
+        """Whether its loss takes the objects' masks too."""
+        return False
+
+    def why_no_loss(self) -> str:
+        return "gives no loss as torchvision's and transformers' detectors do"
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
         """The positional arguments for which the model returns its loss. The targets hold the model's classes."""

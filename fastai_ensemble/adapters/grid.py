@@ -30,7 +30,7 @@ def in_order(corners: Tensor) -> Tensor:
 
 
 def _suppress(corners: Tensor, scores: Tensor, max_boxes: int) -> Tensor:
-    """`[N, 6]` rows from one image's `[cells, 4]` corners and `[classes, cells]` scores."""
+    """`[N, 7]` rows, with the cell last, from one image's `[cells, 4]` corners and `[classes, cells]` scores."""
     classes, cells = (scores > LEAST_SCORE).nonzero().T
     likely = scores[classes, cells]
     if len(likely) > _MAX_CANDIDATES:
@@ -38,17 +38,17 @@ def _suppress(corners: Tensor, scores: Tensor, max_boxes: int) -> Tensor:
         classes, cells = classes[best], cells[best]
     # `batched_nms` parts the classes by an offset, which negative corners would reach over.
     kept = batched_nms(corners[cells] - corners.min(), likely, classes, _NMS_IOU)[:max_boxes]
-    return torch.column_stack([corners[cells[kept]], likely[kept], classes[kept]])
+    return torch.column_stack([corners[cells[kept]], likely[kept], classes[kept], cells[kept]])
 
 
-def read_grid(output: Tensor, n_classes: int, max_boxes: int = MAX_BOXES) -> BatchBoxes:
-    """The boxes that NMS leaves of `[B, 4 + n_classes + extras, cells]`, whose first four are `cx, cy, w, h`."""
+def read_grid(output: Tensor, n_classes: int, max_boxes: int = MAX_BOXES) -> tuple[BatchBoxes, Tensor]:
+    """The boxes that NMS leaves of `[B, 4 + n_classes + extras, cells]`, first `cx, cy, w, h`, and their cells."""
     output = output.as_subclass(Tensor)[:, : 4 + n_classes].float()
     corners = in_order(box_convert(output[:, :4].mT, "cxcywh", "xyxy"))
     are_finite = output.sum((1, 2)).isfinite().tolist()
     images = [
-        _suppress(own, scores, max_boxes) if is_finite else output.new_full((1, 6), math.nan)
+        _suppress(own, scores, max_boxes) if is_finite else output.new_full((1, 7), math.nan)
         for own, scores, is_finite in zip(corners, output[:, 4:], are_finite)
     ]
     rows = torch.cat(images).cpu()
-    return BatchBoxes(rows[:, :4], rows[:, 4], rows[:, 5], [len(one) for one in images])
+    return BatchBoxes(rows[:, :4], rows[:, 4], rows[:, 5], [len(one) for one in images]), rows[:, 6].nan_to_num().long()

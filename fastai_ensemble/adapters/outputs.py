@@ -1,7 +1,7 @@
 """Reading the outputs that any detector may have: a record for each image, or rows of six."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from ..detections import Detections, DetectionSet, checks
 from ..detections.columns import FIELD_PREFIX, NO_FIELDS, Fields
+from ..detections.masks import MASK, MASKS
 from ..detections.vocab import common_vocab
+from ..geometry import Size
+from .instances import nan_flags, read_planes, warn_of_lost_keys
 
 _KEYS = ("boxes", "scores", "labels")
 
@@ -39,15 +42,35 @@ def describe(output: object) -> str:
     return f"a {type(output).__name__}"
 
 
+def is_box(rows: Tensor) -> Tensor:
+    return ~((rows[..., 4] == 0) | (rows[..., 5] == -1))
+
+
 def from_rows(rows: Tensor) -> BatchBoxes:
     """`[B, N, 6]` rows of `x1, y1, x2, y2, score, class`, less those of score 0 or class -1, which are padding."""
     rows = rows.as_subclass(Tensor).cpu()
-    kept = ~((rows[..., 4] == 0) | (rows[..., 5] == -1))
+    kept = is_box(rows)
     picked = rows[kept]
     return BatchBoxes(picked[:, :4], picked[:, 4], picked[:, 5], kept.sum(1).tolist())
 
 
-def _from_records(records: Sequence[Mapping[str, Tensor]]) -> BatchBoxes:
+def _masks_in(records: Sequence[Mapping[str, Any]], size: Size) -> tuple[np.ndarray, Tensor]:
+    """The masks of records that have boxes, and a number for each that is 0, or NaN where the mask holds any."""
+    masks, spoiled = [np.zeros(0, MASK)], [torch.zeros(0)]
+    for record in records:
+        own = record.get(MASKS)
+        if own is None or len(own) != len(record["boxes"]):
+            raise ValueError("the model gives masks, but not one for each of its boxes")
+        if isinstance(own, np.ndarray) and own.dtype == MASK:
+            masks, spoiled = [*masks, own], [*spoiled, torch.zeros(len(own))]
+            continue
+        planes = torch.stack([*map(torch.as_tensor, own)]) if isinstance(own, list | tuple) else torch.as_tensor(own)
+        masks.append(read_planes(planes, size))
+        spoiled.append(nan_flags(planes))
+    return np.concatenate(masks), torch.cat(spoiled)
+
+
+def _from_records(records: Sequence[Mapping[str, Any]], size: Size) -> BatchBoxes:
     """Joined on the device, so that a batch takes three copies to the host and not three per image."""
     for image, record in enumerate(records):
         lengths = {key: len(record[key]) for key in _KEYS}
@@ -65,19 +88,36 @@ def _from_records(records: Sequence[Mapping[str, Tensor]]) -> BatchBoxes:
     ]
     fields = {key.removeprefix(FIELD_PREFIX): checks.as_array(joined(key), key) for key in keys}
     counts = [len(record["boxes"]) for record in records]
-    return BatchBoxes(
-        joined("boxes"), joined("scores"), joined("labels"), counts, checks.as_fields(fields, sum(counts))
-    )
+    fields, scores = checks.as_fields(fields, sum(counts)), joined("scores")
+    warn_of_lost_keys(records[0] if records else ())
+    if any(record.get(MASKS) is not None for record in records):
+        fields[MASKS], spoiled = _masks_in(filled, size)
+        scores = scores.cpu() + spoiled
+    return BatchBoxes(joined("boxes"), scores, joined("labels"), counts, fields)
 
 
-def read_plain(output: object) -> BatchBoxes | None:
-    """What `output` holds, or `None` if it is neither of those."""
+def as_record(found: Detections, size: Size) -> dict[str, Any]:
+    """torchvision's dict for an input of `size`, but with any masks still compact."""
+    record: dict[str, Any] = found.to_torchvision(masks=False)
+    if found.columns.masks is not None:
+        if len(found) and found.size != size:
+            raise ValueError(f"the masks are of size {found.size}, and the model's input of {size}; resize them to it")
+        record[MASKS] = found.columns.masks
+    return record
+
+
+def size_of_batch(images: Tensor) -> Size:
+    return images.shape[-1], images.shape[-2]
+
+
+def read_plain(output: object, images: Tensor) -> BatchBoxes | None:
+    """What the `output` for `images` holds, or `None` if it is neither of those."""
     if isinstance(output, Tensor):
         return from_rows(output) if output.ndim == 3 and output.shape[2] == 6 else None
     if not isinstance(output, list | tuple | DetectionSet):
         return None
-    records = [one.to_torchvision() if isinstance(one, Detections) else one for one in output]
+    records = [as_record(one, size_of_batch(images)) if isinstance(one, Detections) else one for one in output]
     if not all(isinstance(one, Mapping) and one.keys() >= set(_KEYS) for one in records):
         return None
     names = common_vocab([one.vocab for one in output if isinstance(one, Detections)], "image")
-    return _from_records(records)._replace(names=names)
+    return _from_records(records, size_of_batch(images))._replace(names=names)

@@ -1,4 +1,4 @@
-"""The adapter for torchvision's Faster R-CNN, RetinaNet, FCOS and SSD, and all that leans on their internals."""
+"""The adapter for torchvision's R-CNNs, RetinaNet, FCOS and SSD, and all that leans on their internals."""
 
 import inspect
 import math
@@ -8,17 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.ssd import SSD
 
+from ..detections.masks import MASKS, from_patches
 from ..modes import modes_restored
 from .base import Detector, ImageBoxes, Target
 from .classes import labels_by_position
+from .instances import as_bytes, nan_flags
 from .outputs import BatchBoxes
 from .sizing import Sizing
 from .spec import UNNORMALISED, InputSpec, InvalidOutput
+
+_PATCHES = "mask_patches"
 
 
 class _Flagged(NamedTuple):
@@ -35,6 +40,22 @@ def _finite_images(output: object, n_images: int) -> list[Tensor]:
         return [(sums if len(sums) == n_images else sums.sum().expand(n_images)).isfinite()]
     parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, list | tuple) else ()
     return [flags for part in parts for flags in _finite_images(part, n_images)]
+
+
+def _withhold_masks(_: nn.Module, __: object, output: Any) -> None:
+    """Keep the small masks of the boxes from the model, which would paste each into a whole image."""
+    for record in output[0]:
+        record[_PATCHES] = record.pop(MASKS)
+
+
+def _placed(patches: Tensor, boxes: np.ndarray, is_exact: bool) -> np.ndarray:
+    """`[N, 1, M, M]` probabilities for `[N, 4]` boxes, where the model learned them or else where it pastes them."""
+    if is_exact:  # Its pooling takes a pixel's corner for its centre.
+        return from_patches(as_bytes(patches[:, 0]), boxes + 0.5)
+    margins = np.tile(boxes[:, 2:] - boxes[:, :2], 2) * [-1, -1, 1, 1] / patches.shape[-1]
+    return from_patches(
+        as_bytes(F.pad(patches[:, 0], (1, 1, 1, 1))), np.trunc(boxes + margins) + np.array([0, 0, 1, 1])
+    )
 
 
 class TorchvisionDetector(Detector):
@@ -118,8 +139,19 @@ class TorchvisionDetector(Detector):
         with self._limits((min(images.shape[-2:]),), max(images.shape[-2:])), ExitStack() as hooks:
             for head in self._heads():  # Their thresholds drop NaN, so a diverged model would seem to find nothing.
                 hooks.enter_context(head.register_forward_hook(note_flags))
+            if self.needs_masks and not (self.is_wrapped or self.custom_decode):
+                hooks.enter_context(self.core.roi_heads.register_forward_hook(_withhold_masks))
             output = super().forward(images)
         return _Flagged(output, torch.stack(flags).all(0)) if flags else output
+
+    def read(self, output: Any, images: Tensor) -> BatchBoxes | None:
+        found = super().read(output, images)
+        if found is None or not isinstance(output, list) or not all(_PATCHES in record for record in output):
+            return found
+        patches, boxes = torch.cat([record[_PATCHES] for record in output]), torch.as_tensor(found.boxes)
+        masks = _placed(patches, boxes.nan_to_num(0, 0, 0).cpu().double().numpy(), self.feeds_fusion)
+        scores = torch.as_tensor(found.scores).cpu() + nan_flags(patches)
+        return found._replace(scores=scores, fields={MASKS: masks})
 
     def find(self, output: object, images: Tensor) -> BatchBoxes:
         return super().find(output.output if isinstance(output, _Flagged) else output, images)
@@ -132,7 +164,20 @@ class TorchvisionDetector(Detector):
     @property
     def has_loss(self) -> bool:
         arguments = inspect.signature(self.model.forward).parameters.values()
-        return len(arguments) > 1 or any(one.kind is one.VAR_POSITIONAL for one in arguments)
+        takes_targets = len(arguments) > 1 or any(one.kind is one.VAR_POSITIONAL for one in arguments)
+        return takes_targets and not self._has_head("keypoint_predictor")
+
+    def _has_head(self, name: str) -> bool:
+        return getattr(getattr(self.core, "roi_heads", None), name, None) is not None
+
+    @property
+    def needs_masks(self) -> bool:
+        return self._has_head("mask_predictor")
+
+    def why_no_loss(self) -> str:
+        if self._has_head("keypoint_predictor"):
+            return "needs keypoints for its loss, which these loaders cannot carry"
+        return super().why_no_loss()
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
         return images, targets

@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
+from ..detections.masks import MASKS
 from .base import Detector, Target
 from .classes import Classes, labels_by_name, labels_by_position
+from .instances import read_logits, warn_of_lost_keys
 from .matching import Decode
-from .outputs import BatchBoxes
+from .outputs import BatchBoxes, size_of_batch
 from .processors import checkpoint_processor, read_processor
 from .sizing import Sizing
 from .spec import IMAGENET, UNNORMALISED, InputSpec, Preprocessing, Stats
 
+_KINDS_OF_HEAD = ("ForObjectDetection", "DetrForSegmentation", "DetrForInstanceSegmentation")
 _ANY_SIZE = {"detr", "conditional_detr", "dab-detr", "deformable_detr", "table-transformer", "yolos"}
 _REAL_TIME = {"rt_detr", "rt_detr_v2", "d_fine", "deimv2"}
 _LAYOUT = {"pp_doclayout_v2", "pp_doclayout_v3"}
@@ -53,7 +56,7 @@ class TransformersDetector(Detector):
         if not hasattr(getattr(module, "config", None), "id2label"):
             return False
         kinds = [kind.__name__ for kind in type(module).__mro__]
-        return "PreTrainedModel" not in kinds or any(kind.endswith("ForObjectDetection") for kind in kinds)
+        return "PreTrainedModel" not in kinds or any(kind.endswith(_KINDS_OF_HEAD) for kind in kinds)
 
     def __init__(
         self,
@@ -162,28 +165,37 @@ class TransformersDetector(Detector):
         _, n_queries, n_outputs = logits.shape
         n_classes = len(self._names())
         if n_outputs == n_classes + 1:  # A softmax, with "no object" last.
-            n_ranks = min(_CLASSES_PER_QUERY if self.keeps_runners_up else 1, n_classes)
+            n_ranks = min(_CLASSES_PER_QUERY if self.feeds_fusion else 1, n_classes)
             scores, classes = (one.mT.flatten(1) for one in logits.softmax(-1)[..., :-1].topk(n_ranks))
-            boxes = boxes.repeat(1, n_ranks, 1)
+            queries = torch.arange(n_queries, device=logits.device).repeat(len(logits), n_ranks)
         elif n_outputs == n_classes:  # A sigmoid for each class, so one query may name several.
             scores, best = logits.sigmoid().flatten(1).topk(n_queries)
-            boxes, classes = boxes.take_along_dim(best[..., None] // n_outputs, 1), best % n_outputs
+            queries, classes = best // n_outputs, best % n_outputs
         else:
             raise ValueError(
                 f"the model gives {n_outputs} logits per box, but `config.id2label` names {n_classes} classes; "
                 "after changing the head, set `id2label` to match"
             )
+        boxes = boxes.take_along_dim(queries[..., None], 1)
         rows = torch.cat([box_convert(boxes, "cxcywh", "xyxy"), scores[..., None], classes[..., None]], -1)
         rows = rows.cpu()  # One copy to the host.
         is_kept = (torch.arange(rows.shape[1]) < n_queries) | (rows[..., 4] >= _LEAST_RUNNER_UP)
         rows = rows[is_kept]
         corners = rows[:, :4] * torch.tensor(_extent(images))
-        return BatchBoxes(corners, rows[:, 4], rows[:, 5], is_kept.sum(1).tolist(), are_own_classes=True)
+        found = BatchBoxes(corners, rows[:, 4], rows[:, 5], is_kept.sum(1).tolist(), are_own_classes=True)
+        warn_of_lost_keys(fields)
+        if fields.get("pred_masks") is None:
+            return found
+        planes = zip(fields["pred_masks"], queries.cpu(), is_kept, corners.split(found.counts))
+        size = size_of_batch(images)
+        masks = [read_logits(own[picked[kept]], within.numpy(), size) for own, picked, kept, within in planes]
+        return found._replace(fields={MASKS: np.concatenate(masks)})
 
     @property
     def has_loss(self) -> bool:
         takes_labels = "labels" in inspect.signature(self.core.forward).parameters
-        return takes_labels and not self.is_wrapped and self.family not in _LAYOUT
+        is_segmenter = type(self.core).__name__.endswith("Segmentation")
+        return takes_labels and not self.is_wrapped and self.family not in _LAYOUT and not is_segmenter
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
         boxes = torch.cat([target["boxes"] for target in targets])

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torchvision.ops import box_convert
 
-from ..detections.vocab import first_class, match_names
+from ..detections.masks import MASKS
+from ..detections.vocab import classes_in, match_names
 from .base import Detector, Target
 from .classes import Classes, labels_by_name, labels_by_position
 from .grid import MAX_BOXES, in_order, read_grid
+from .instances import nan_flags, read_logits, warn_of_loss
 from .matching import Decode
-from .outputs import BatchBoxes, from_rows
+from .outputs import BatchBoxes, from_rows, is_box, size_of_batch
 from .sizing import Sizing
 from .spec import UNNORMALISED, InputSpec, Preprocessing
 
@@ -45,6 +48,24 @@ def inner_module(model: Any) -> object:
 def _first_tensor(output: object) -> object:
     """In eval mode the boxes come first, and then what the loss needs."""
     return _first_tensor(output[0]) if isinstance(output, tuple | list) and output else output
+
+
+def _with_masks(found: BatchBoxes, cells: Tensor, coefficients: Tensor, output: object, images: Tensor) -> BatchBoxes:
+    """A box's mask is a sum of the output's `[B, n, h, w]` prototypes, by its cell's `[B, cells, n]` `coefficients`."""
+    fitting = (len(images), coefficients.shape[2])
+    prototypes = next(
+        (one for one in tree_leaves(output) if getattr(one, "ndim", 0) == 4 and one.shape[:2] == fitting), None
+    )
+    if prototypes is None:
+        warn_of_loss("the coefficients of masks without their prototypes")
+        return found
+    masks, spoiled, boxes = [], [], torch.as_tensor(found.boxes).split(found.counts)
+    for image, own in enumerate(cells.to(coefficients.device).split(found.counts)):
+        with torch.autocast(images.device.type, enabled=False):
+            logits = torch.tensordot(coefficients[image, own].float(), prototypes[image].float(), 1)
+        masks.append(read_logits(logits, boxes[image].numpy(), size_of_batch(images)))
+        spoiled.append(nan_flags(logits))
+    return found._replace(scores=torch.cat(spoiled) + found.scores, fields={MASKS: np.concatenate(masks)})
 
 
 def _classifier(layer: nn.Conv2d, old_classes: list[int], stride: float) -> nn.Conv2d:
@@ -122,13 +143,13 @@ class YoloDetector(Detector):
         return list(names) == [str(index) for index in range(len(names))] and not set(classes) <= set(names)
 
     def match_classes(self, classes: Sequence[str], vocab: list[str]) -> np.ndarray:
-        if self._is_unnamed(classes, vocab[first_class(vocab) :]):
+        if self._is_unnamed(classes, classes_in(vocab)):
             return labels_by_position(len(classes), vocab, needs_background=False)
         return super().match_classes(classes, vocab)
 
     def match_head(self, vocab: list[str]) -> np.ndarray | None:
         names = self.own_names() or []
-        if self._is_unnamed(names, vocab[first_class(vocab) :]):
+        if self._is_unnamed(names, classes_in(vocab)):
             return labels_by_position(self.n_classes(), vocab, needs_background=False)
         return labels_by_name(names, vocab)
 
@@ -165,10 +186,22 @@ class YoloDetector(Detector):
         # A wrapper may hand on the head's own output, or boxes of its own making.
         if not isinstance(values, Tensor) or values.ndim != 3 or (self.is_wrapped and values.shape[2] == 6):
             return super().read(output, images)
-        if not self._is_end_to_end:
-            return read_grid(values, self.n_classes(), self.max_boxes()[0])._replace(are_own_classes=True)
-        rows = torch.cat([in_order(values[..., :4].float()), values[..., 4:6]], -1)
-        return from_rows(rows)._replace(are_own_classes=True)
+        if self._is_end_to_end:
+            rows = torch.cat([in_order(values[..., :4].float()), values[..., 4:6]], -1)
+            found, cells, extras = from_rows(rows), is_box(rows).nonzero()[:, 1], values[..., 6:]
+        else:
+            found, cells = read_grid(values, self.n_classes(), self.max_boxes()[0])
+            extras = values[:, 4 + self.n_classes() :].mT
+        if "Pose" in _kinds(self._head):
+            warn_of_loss("keypoints")
+        if "Segment" in _kinds(self._head) and extras.shape[2]:
+            found = _with_masks(found, cells, extras, output, images)
+        return found._replace(are_own_classes=True)
+
+    def why_no_loss(self) -> str:
+        if "Pose" in _kinds(self._head):
+            return "needs keypoints for its loss, which these loaders cannot carry"
+        return "is trained here only with a plain detection head" if not self.is_wrapped else super().why_no_loss()
 
     @property
     def has_loss(self) -> bool:

@@ -8,9 +8,12 @@ import numpy as np
 from ..detections import BACKGROUND, DetectionSet
 from ..detections.catalog import Catalog
 from ..detections.columns import BoxColumns, by_image, offsets_of
+from ..detections.masks import from_segmentations
+from ..detections.saving import check_mask_sizes
 from ..detections.vocab import loose_name
 from ..formats.annotations import AnnotationFile
 from ..formats.boxes import to_pixels
+from ..formats.coco_masks import polygons_in_pixels
 from ..geometry import Size
 
 _FAINT = 0.3
@@ -23,9 +26,10 @@ def as_set(annotations: AnnotationFile, real_sizes: Sequence[Size] = ()) -> Dete
 
     Boxes in shares are of the `real_sizes`, whatever size is stated.
     """
-    files, sizes, boxes, owners, classes, names, fields, image_ids, category_ids, _, are_shares = annotations
+    files, sizes, boxes, owners, classes, names, fields, image_ids, category_ids, _, are_shares, masks = annotations
     if are_shares:
         sizes, boxes = [*real_sizes], to_pixels(boxes, real_sizes, owners)
+        masks = masks and polygons_in_pixels(masks, real_sizes, owners)
     vocab = list(dict.fromkeys([BACKGROUND, *names]))
     label_of_name = {name: label for label, name in enumerate(vocab)}
     labels = np.array([label_of_name[name] for name in names], np.int64)[classes]
@@ -36,6 +40,7 @@ def as_set(annotations: AnnotationFile, real_sizes: Sequence[Size] = ()) -> Dete
         labels,
         {name: values for name, values in fields.items() if name != "score"},
     )
+    columns = columns.with_masks(None if masks is None else from_segmentations(masks))
     id_of_name = dict(zip(names, category_ids or ()))
     ids = None if category_ids is None else [id_of_name.get(name) for name in vocab]
     offsets = offsets_of(np.bincount(owners, minlength=len(files)))
@@ -62,6 +67,7 @@ def check_truth(truth: DetectionSet) -> None:
         box = ", ".join(f"{edge:g}" for edge in boxes[row])
         return f"{is_odd.sum():,} of the {len(boxes):,} boxes, such as [{box}] in {file} of {width}×{height},"
 
+    check_mask_sizes(truth.columns, truth.offsets, truth.catalog)
     if scores is not None and (is_faint := scores < np.float32(_FAINT)).any():
         raise ValueError(
             f"{first_of(is_faint)} score under {_FAINT}, so these are raw predictions. Keep those that you trust as "

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..detections import DetectionSet
-from ..detections.turns import STATE_THE_FRAME, Frame, check_frame, evident_frame, turn_boxes
+from ..detections.turns import STATE_THE_FRAME, Frame, check_frame, evident_frame, turn_columns
 from ..formats.images import Header, read_header
 from ..geometry import Size
 
@@ -57,5 +57,5 @@ def in_upright_frame(
     frames = _frames(files, truth, turned) if frame is None else dict.fromkeys(turned, frame)
     turns = [header.turn if frames.get(image) == "stored" else None for image, header in enumerate(headers)]
     catalog = replace(truth.catalog, sizes=[header.size for header in headers], turns=turns if any(turns) else None)
-    boxes = turn_boxes(truth.columns.boxes, truth.offsets, catalog, to_upright=True).astype(np.float32)
-    return DetectionSet.wrap(truth.columns._replace(boxes=boxes), truth.offsets, catalog)
+    columns = turn_columns(truth.columns, truth.offsets, catalog, to_upright=True)
+    return DetectionSet.wrap(columns._replace(boxes=columns.boxes.astype(np.float32)), truth.offsets, catalog)

@@ -38,7 +38,7 @@ from .internals import cast_targets
 from .reading import ReadImage, usual_ranges
 from .showing import DetectionDL
 from .splits import Splitter, choose_splits
-from .transforms import AnnotatedColumn, Annotations, BoxLabeler, DefaultSize, GetBoxes, GetNames, pad_samples
+from .transforms import AnnotatedColumn, Annotations, BoxLabeler, DefaultSize, GetBoxes, GetMasks, GetNames, pad_samples
 
 PathLike = str | os.PathLike[str]
 Transforms: TypeAlias = Transform | Sequence[Transform] | None
@@ -102,7 +102,7 @@ class DetectionDataLoaders(DataLoaders):
         pixel_range: PixelRange | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Create from true boxes whose `items` are image files.
+        """Create from true boxes whose `items` are image files. If they have masks, so have the batches.
 
         Args:
             truth: The boxes in pixels, with `items` and a `vocab`. For predictions, see `DetectionSet.as_truth`.
@@ -132,11 +132,17 @@ class DetectionDataLoaders(DataLoaders):
         names = (annotations.truth.vocab or [])[1:]
         train, valid, *test = choose_splits(files, own_splits, valid_pct, seed, splitter)
         labels = TransformBlock(MultiCategorize(names, add_na=True), item_tfms=BoxLabeler)
+        has_masks = annotations.truth.columns.masks is not None
         block = DataBlock(
-            blocks=(TransformBlock(read, batch_tfms=IntToFloatTensor), BBoxBlock, labels),
+            blocks=(
+                TransformBlock(read, batch_tfms=IntToFloatTensor),
+                BBoxBlock,
+                labels,
+                *[TransformBlock] * has_masks,
+            ),
             dl_type=DetectionDL,
             n_inp=1,
-            get_y=[GetBoxes(annotations), GetNames(annotations)],
+            get_y=[GetBoxes(annotations), GetNames(annotations), *[GetMasks(annotations)] * has_masks],
             splitter=lambda _: (train or valid, valid, *test),  # fastai sets its transforms up on a training image.
             item_tfms=DefaultSize() if item_tfms is None else L(item_tfms).map(without_reflection),
             batch_tfms=L(batch_tfms).map(without_reflection),
@@ -158,15 +164,18 @@ class DetectionDataLoaders(DataLoaders):
 
     @classmethod
     @delegates(from_detections.__func__, but=["truth"])
-    def from_coco(cls, json_file: PathLike, image_folder: PathLike | None = None, **kwargs: Any) -> Self:
+    def from_coco(
+        cls, json_file: PathLike, image_folder: PathLike | None = None, masks: bool = False, **kwargs: Any
+    ) -> Self:
         """Create from a COCO annotation file, or from a folder with one for each split, as Roboflow exports it.
 
         `image_folder` is the one that the `file_name`s are in, by default the file's own or the split's.
+        `masks=True` reads each object's polygons or run lengths too, as Mask R-CNN and `iou_type='segm'` need.
         Images without boxes are kept. Crowd boxes are left out of training and known to `mean_ap`.
         See `from_detections` for the other arguments.
         """
         path, images = Path(json_file), None if image_folder is None else Path(image_folder)
-        read = read_coco_splits(path, images) if path.is_dir() else read_coco(path, images or path.parent)
+        read = read_coco_splits(path, images, masks) if path.is_dir() else read_coco(path, images or path.parent, masks)
         return cls.from_detections(read, **kwargs)
 
     @classmethod
@@ -182,7 +191,12 @@ class DetectionDataLoaders(DataLoaders):
     @classmethod
     @delegates(from_detections.__func__, but=["truth"])
     def from_yolo(
-        cls, path: PathLike, image_folder: PathLike | None = None, classes: Classes | None = None, **kwargs: Any
+        cls,
+        path: PathLike,
+        image_folder: PathLike | None = None,
+        classes: Classes | None = None,
+        masks: bool = False,
+        **kwargs: Any,
     ) -> Self:
         """Create from a YOLO data set. A polygon becomes the box around it, and a `download` script is never run.
 
@@ -190,11 +204,12 @@ class DetectionDataLoaders(DataLoaders):
             path: Its YAML or Darknet's `.data` file, or its folder.
             image_folder: Where the images are, if `path` is a folder of label files alone.
             classes: The name of each class from 0, in place of the data set's.
+            masks: Whether to keep the polygons too, as the objects' masks.
             kwargs: See `from_detections`.
         """
         images = None if image_folder is None else Path(image_folder)
         names = None if classes is None else as_names(classes)
-        return cls.from_detections(read_yolo(Path(path), images, names), **kwargs)
+        return cls.from_detections(read_yolo(Path(path), images, names, masks), **kwargs)
 
     @classmethod
     @delegates(from_detections.__func__, but=["truth"])

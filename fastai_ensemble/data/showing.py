@@ -21,7 +21,8 @@ class DetectionDL(TfmdDL):
         if not target or vocab is None:
             return Panel(Detections([], None, [], size), image)
         labels = [vocab.index(name) for name in target[1].lbl]
-        found = Detections(target[1].bbox.view(-1, 4), None, labels, size, vocab=vocab)
+        masks = ((target[2] == row + 1).any(0) for row in range(len(labels))) if len(target) > 2 else None
+        found = Detections(target[1].bbox.view(-1, 4), None, labels, size, vocab=vocab, masks=masks)
         return Panel(found[found.labels > 0], image)
 
     def show_batch(

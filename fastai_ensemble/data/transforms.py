@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from fastai.data.core import TfmdLists
 from fastai.data.transforms import ToTensor
-from fastai.torch_core import TensorImage, TensorMultiCategory
-from fastai.vision.core import BBoxLabeler, PILImage, TensorBBox
+from fastai.torch_core import TensorImage, TensorMask, TensorMultiCategory
+from fastai.vision.core import BBoxLabeler, PILImage, PILMask, TensorBBox
 from fasttransform import DisplayedTransform, Transform
 from PIL import Image
 
@@ -19,6 +19,7 @@ from ..detections import Detections, DetectionSet
 from ..formats.json_files import number_key
 from ..formats.paths import File
 from ..geometry import Size
+from .instances import as_layers, as_regions
 from .internals import replace_steps
 from .reading import as_pil_image
 
@@ -51,7 +52,8 @@ class ResizeShorter(DisplayedTransform):
 
     def encodes(self, image: Image.Image):  # type: ignore[no-untyped-def]  # A return type would be cast to.
         size = self._fit(image.size)
-        return image if size == tuple(image.size) else image.resize(size, Image.Resampling.BILINEAR)
+        resample = Image.Resampling.NEAREST if isinstance(image, PILMask) else Image.Resampling.BILINEAR
+        return image if size == tuple(image.size) else image.resize(size, resample)
 
     def encodes(self, boxes: TensorBBox):  # type: ignore[no-untyped-def, no-redef]  # noqa: F811
         return TensorBBox(boxes.clone(), img_size=self._fit(boxes.img_size))
@@ -153,8 +155,15 @@ class GetNames(GetBoxes):
         return self.annotations.objects(item).names
 
 
+class GetMasks(GetBoxes):
+    """From an image file to the masks of its boxes, as `as_regions` gives them."""
+
+    def encodes(self, item):  # type: ignore[no-untyped-def]
+        return as_regions(self.annotations.objects(item))
+
+
 class AnnotatedColumn(TfmdLists):
-    """A data set's boxes or names. Its empty copy, which is all that an export holds of it, has no annotations."""
+    """A data set's boxes, names or masks. Its empty copy, which is all that an export holds of it, has no annotations."""
 
     def new_empty(self) -> TfmdLists:
         empty = super().new_empty()
@@ -181,21 +190,24 @@ def stretch_samples(samples: list) -> list:
 def pad_samples(samples: list) -> list:  # fastai dispatches on these annotations, and takes plain classes only.
     """Make samples stackable: pad images with black at the right and bottom, and boxes with rows of label 0.
 
-    Unlike fastai's `bb_pad`, it takes images of any size, images without boxes, and samples without labels.
+    Unlike fastai's `bb_pad`, it takes images of any size, images without boxes, samples without labels, and masks.
     """
     width, height = (max(sample[0].shape[axis] for sample in samples) for axis in (-1, -2))
     n_rows = max(1, *(len(sample[1]) if len(sample) > 1 else 0 for sample in samples))
+    n_layers = max((sample[3][1].shape[1] for sample in samples if len(sample) > 3), default=0)
     padded = []
     for image, *target in samples:
         own_height, own_width = image.shape[-2:]
-        if (own_width, own_height) != (width, height):
-            image = F.pad(image, (0, width - own_width, 0, height - own_height))
+        if any(margins := (0, width - own_width, 0, height - own_height)):
+            image = F.pad(image, margins)
         if target:
             corners = target[0].as_subclass(torch.Tensor).view(-1, 2, 2).clamp(-1, 1)
             kept = (corners[:, 1] > corners[:, 0]).all(1)
             corners = (corners[kept] + 1) * torch.tensor([own_width / width, own_height / height]) - 1
             boxes = F.pad(corners.view(-1, 4), (0, 0, 0, n_rows - len(corners)))
             labels = F.pad(target[1].as_subclass(torch.Tensor)[kept].long(), (0, n_rows - len(corners)))
-            target = [TensorBBox(boxes, img_size=(width, height)), TensorMultiCategory(labels)]
+            layers = [as_layers(regions, rows_in, kept, (own_width, own_height)) for regions, rows_in in target[2:]]
+            masks = (F.pad(one, (*margins, 0, n_layers - len(one))) for one in layers)
+            target = [TensorBBox(boxes, img_size=(width, height)), TensorMultiCategory(labels), *map(TensorMask, masks)]
         padded.append((image, *target))
     return padded

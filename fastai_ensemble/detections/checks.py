@@ -98,7 +98,7 @@ def as_fields(fields: Mapping[str, Numbers], n_boxes: int) -> dict[str, np.ndarr
         raise TypeError("`fields` must be a dict from names to arrays with a row for each box")
     arrays = {name: np.array(as_array(values, name)) for name, values in fields.items()}
     for name, array in arrays.items():
-        if name in ("boxes", "scores", "labels", "iscrowd"):
+        if name in ("boxes", "scores", "labels", "iscrowd", "masks"):
             raise ValueError(f"`fields` holds {name!r}, a name that is taken; choose another")
         if name in ("crowd", "area"):
             arrays[name] = as_column(array, name, n_boxes).astype(bool if name == "crowd" else np.float64)

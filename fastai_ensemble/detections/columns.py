@@ -9,12 +9,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from ..formats.boxes import from_corners
 from ..geometry import map_boxes
 from . import checks
+from .masks import MASKS, map_masks
 
 Fields = Mapping[str, np.ndarray]
 """Named arrays `[N, ...]` that go wherever their boxes go."""
 NO_FIELDS: Fields = {}
 FIELD_PREFIX = "field_"
-"""What marks a field in torchvision's dicts, whose other keys, such as `masks`, cannot be carried as they are."""
+"""What marks a field in torchvision's dicts, whose other keys, such as `keypoints`, cannot be carried as they are."""
 CROWD, AREA = TRUTH_FIELDS = "crowd", "area"
 """The fields of COCO's truth. Unlike any other, they have defaults."""
 
@@ -36,7 +37,21 @@ class BoxColumns(NamedTuple):
 
     def mapped(self, matrices: np.ndarray) -> "BoxColumns":
         """In other pixels, through one `[3, 3]` map or one for each box."""
-        return self._replace(boxes=map_boxes(self.boxes, matrices).astype(np.float32))
+        mapped = self._replace(boxes=map_boxes(self.boxes, matrices).astype(np.float32))
+        return mapped if self.masks is None else mapped.with_masks(map_masks(self.masks, matrices))
+
+    @property
+    def masks(self) -> np.ndarray | None:
+        """`[N]` records of `masks.MASK`, if the boxes have masks."""
+        return self.fields.get(MASKS)
+
+    def with_masks(self, masks: np.ndarray | None) -> "BoxColumns":
+        return self._replace(fields={**self.numeric_fields, **({} if masks is None else {MASKS: masks})})
+
+    @property
+    def numeric_fields(self) -> Fields:
+        """All but the masks."""
+        return {name: values for name, values in self.fields.items() if name != MASKS}
 
     @property
     def crowd(self) -> np.ndarray:
@@ -92,7 +107,8 @@ def _join_field(name: str, parts: Sequence[BoxColumns], owner: str) -> np.ndarra
         if len(part.boxes):
             values = part.field(name)
             if values is None or values.shape[1:] != example.shape[1:]:
-                raise ValueError(f"{owner} {position} lacks the field {name!r} in the shape that others have it")
+                lacked = "the masks that others have" if name == MASKS else f"the field {name!r} in the others' shape"
+                raise ValueError(f"{owner} {position} lacks {lacked}")
             arrays.append(values)
     return np.concatenate(arrays)
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
 import hotcoco
 import numpy as np
@@ -10,12 +11,15 @@ from numpy.typing import ArrayLike
 
 from ..formats.json_files import naming
 from .alignment import common_catalog, in_one_order
+from .columns import AREA
 from .ids import ids_of, sort_key
 from .outcomes import Outcomes
+from .saving import encoded_masks
 from .sets import DetectionSet
 
 _COCO_MAX_DETS = 100
 """COCO scores this many boxes per image and class."""
+IouType = Literal["bbox", "segm"]
 ALL_DETS = 2**31 - 1
 ANY_AREA = {"area_rng": [[0, 1e30]], "area_rng_lbl": ["all"]}
 
@@ -54,6 +58,11 @@ class MeanAPResult:
         )
 
 
+def check_iou_type(iou_type: IouType) -> None:
+    if iou_type not in get_args(IouType):
+        raise ValueError(f"`iou_type` is {iou_type!r}; pass 'bbox' for boxes, or 'segm' for masks")
+
+
 def at_one_overlap(iou_thr: float) -> dict[str, object]:
     """The evaluator's parameters for matching every box at one IoU."""
     return {**ANY_AREA, "iou_thrs": [iou_thr], "max_dets": [ALL_DETS]}
@@ -77,7 +86,10 @@ class Truth:
     Predictions of a class without true boxes are in no average, and are passed over unless it is in `more_labels`.
     """
 
-    def __init__(self, targs: DetectionSet, max_dets: int | None = None, more_labels: ArrayLike = ()) -> None:
+    def __init__(
+        self, targs: DetectionSet, max_dets: int | None = None, more_labels: ArrayLike = (), iou_type: IouType = "bbox"
+    ) -> None:
+        check_iou_type(iou_type)
         if not isinstance(targs, DetectionSet):
             raise TypeError(f"`targs` is a {type(targs).__name__}; pass the ground truth as a `DetectionSet`")
         if not has_objects(targs):
@@ -88,22 +100,39 @@ class Truth:
             raise ValueError(f"`max_dets` is {max_dets!r}; pass a whole number above 10 (COCO uses 100)")
         with naming("`targs`"):
             targs.columns.check(targs.vocab)
-        self.targs, self.max_dets = targs, max_dets
+        self.targs, self.max_dets, self.iou_type = targs, max_dets, iou_type
         ids, columns = ids_of(targs.catalog), targs.columns
         self.ranks = np.argsort(sorted(range(len(targs)), key=lambda image: sort_key(ids[image])))
         """The evaluator's id for each image. Boxes whose scores tie count in the order of their images' own ids."""
         self.labels = np.union1d(columns.labels[~columns.crowd], np.array(more_labels, np.int64))
         counted = np.isin(columns.labels, self.labels)
-        columns = columns.take(counted)
+        masks = self._segmentations(targs, counted, "`targs`")
+        columns, sizes = columns.take(counted), [size or (0, 0) for size in targs.catalog.sizes]
+        has_own_areas = masks is None or AREA in columns.fields
         self.coco = hotcoco.COCO.from_arrays(
-            [{"id": image, "width": 0, "height": 0} for image in range(len(targs))],
+            [{"id": image, "width": size[0], "height": size[1]} for image, size in zip(self.ranks.tolist(), sizes)],
             [{"id": label, "name": str(label)} for label in self.labels.tolist()],
             self.ranks[targs.image_of_each_box()[counted]],
             columns.labels,
             columns.xywh(),
-            area=columns.area,
+            area=columns.area if has_own_areas else hotcoco.mask.area(masks or []).astype(float),
             iscrowd=columns.crowd,
+            segmentation=masks,
         )
+
+    def _segmentations(self, one: DetectionSet, is_counted: np.ndarray, name: str) -> list[Any] | None:
+        """The masks of the counted boxes, if those are what is scored."""
+        if self.iou_type == "bbox" or not len(one.columns.boxes):
+            return None
+        if one.columns.masks is None:
+            raise ValueError(
+                f"`iou_type` is 'segm', but {name} has no masks. The truth gets them from `masks=True` in `from_coco` "
+                "or `from_yolo`, and predictions from a model such as Mask R-CNN"
+            )
+        sizes = [own or true for own, true in zip(one.catalog.sizes, self.targs.catalog.sizes)]
+        counted = one.with_rows(is_counted)
+        masks = encoded_masks(counted.columns, counted.offsets, replace(one.catalog, sizes=sizes))
+        return [mask.as_json() for mask in masks or ()]
 
     def aligned(self, preds: DetectionSet) -> DetectionSet:
         """`preds` checked, and in the order of the truth's images."""
@@ -120,11 +149,14 @@ class Truth:
 
     def match(self, preds: DetectionSet, params: Mapping[str, object] | None = None) -> hotcoco.COCOeval:
         """Match `preds` to the truth. `params` narrow the evaluator's, where fewer figures are needed sooner."""
-        preds = self.aligned(preds)
+        return self._match_aligned(self.aligned(preds), params)
+
+    def _match_aligned(self, preds: DetectionSet, params: Mapping[str, object] | None) -> hotcoco.COCOeval:
         columns, scores = preds.columns, preds.columns.predicted_scores("`preds`")
         rows = np.column_stack([self.ranks[preds.image_of_each_box()], columns.xywh(), scores, columns.labels])
-        rows = rows[np.isin(columns.labels, self.labels)]
-        evaluator = hotcoco.COCOeval(self.coco, self.coco.load_res(rows), "bbox")
+        is_counted = np.isin(columns.labels, self.labels)
+        found = self.coco.load_res(rows[is_counted], segmentation=self._segmentations(preds, is_counted, "`preds`"))
+        evaluator = hotcoco.COCOeval(self.coco, found, self.iou_type)
         for name, value in {"max_dets": [1, 10, self.max_dets], **(params or {})}.items():
             setattr(evaluator.params, name, value)
         evaluator.evaluate()
@@ -134,7 +166,7 @@ class Truth:
         """Those of all the predictions, however many an image has."""
         preds = self.aligned(preds)
         labels, scores = preds.columns.labels, preds.columns.predicted_scores("`preds`")
-        status = self.match(preds, params=at_one_overlap(iou_thr)).image_diagnostics(iou_thr)["dt_status"]
+        status = self._match_aligned(preds, at_one_overlap(iou_thr)).image_diagnostics(iou_thr)["dt_status"]
         matched = np.flatnonzero(np.isin(labels, self.labels))[np.fromiter(status, int) - 1]  # Its ids count from 1.
         is_hit, counts = np.zeros(len(labels), bool), ~np.isin(labels, self.labels)
         is_hit[matched], counts[matched] = [one == "tp" for one in status.values()], True
@@ -159,7 +191,9 @@ def _mean(table: np.ndarray) -> float:
     return float(defined.mean()) if defined.size else math.nan
 
 
-def mean_ap(preds: DetectionSet, targs: DetectionSet, max_dets: int | None = None) -> MeanAPResult:
+def mean_ap(
+    preds: DetectionSet, targs: DetectionSet, max_dets: int | None = None, iou_type: IouType = "bbox"
+) -> MeanAPResult:
     """Score `preds` against `targs` as COCO does. `float()` of the result is mAP@[.5:.95], in [0, 1].
 
     Args:
@@ -167,6 +201,7 @@ def mean_ap(preds: DetectionSet, targs: DetectionSet, max_dets: int | None = Non
         targs: The truth for the same images, in any order. Predictions inside its crowd boxes are ignored.
         max_dets: The number of boxes scored per image and class. By default COCO's 100, or all of them if the truth
             has more than 100 objects of a class in an image.
+        iou_type: What overlaps are measured on: the boxes, `'bbox'`, or the masks, `'segm'`.
     """
-    truth = Truth(targs, max_dets)
+    truth = Truth(targs, max_dets, iou_type=iou_type)
     return truth.summarize(truth.match(preds))

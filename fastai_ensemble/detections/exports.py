@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pandas as pd
 
 from ..formats import submissions, tables, yolo
 from ..formats.boxes import to_pixels
+from ..formats.coco_masks import polygons_in_pixels
 from ..formats.csv_files import CsvFile, as_cell, write_csv
 from ..formats.json_files import Id, id_key
 from ..formats.paths import short_names
@@ -17,11 +19,12 @@ from ..formats.results import Results, read_results, write_results
 from ..formats.table_columns import Stated
 from ..formats.yolo_layout import names_under
 from .catalog import Catalog
+from .columns import BoxColumns, offsets_of
 from .foreign import Hints, find_images
 from .ids import ids_of
 from .saving import Contents, to_results
-from .turns import turn_boxes
-from .vocab import first_class
+from .turns import turn_columns
+from .vocab import classes_in, first_class
 
 _NAMES_A_FORMAT = re.compile(r"\.[a-z][a-z0-9]*")
 _COLUMNS = ["file_name", "width", "height", "class", "x1", "y1", "x2", "y2"]
@@ -40,12 +43,20 @@ def _file_names(catalog: Catalog, with_suffix: bool) -> list[str]:
     return names
 
 
+def _check_boxes(columns: BoxColumns, catalog: Catalog) -> None:
+    columns.check(catalog.vocab)
+    if columns.masks is not None:
+        warnings.warn(
+            "this format holds boxes alone; masks are kept in .json, and in `to_dataframe().rle`", stacklevel=5
+        )
+
+
 def _objects(contents: Contents) -> Contents:
     """Checked, and without crowds, which these formats cannot mark."""
     columns, offsets, catalog, _ = contents
-    columns.check(catalog.vocab)
+    _check_boxes(columns, catalog)
     kept = ~columns.crowd
-    return Contents(columns.take(kept), np.concatenate([[0], kept.cumsum()])[offsets], catalog, None)
+    return Contents(columns.take(kept), offsets_of(kept)[offsets], catalog, None)
 
 
 def _class_names(catalog: Catalog, labels: np.ndarray) -> list[str]:
@@ -54,7 +65,7 @@ def _class_names(catalog: Catalog, labels: np.ndarray) -> list[str]:
 
 def _save_table(contents: Contents, path: Path) -> None:
     columns, offsets, catalog, _ = contents
-    columns.check(catalog.vocab)
+    _check_boxes(columns, catalog)
     images = pd.DataFrame([size or (None, None) for size in catalog.sizes], columns=_COLUMNS[1:3], dtype="Int64")
     images.insert(0, "file_name", [*map(as_cell, _file_names(catalog, with_suffix=True))])
     boxes = pd.DataFrame(columns.boxes, np.arange(len(images)).repeat(np.diff(offsets)), _COLUMNS[4:])
@@ -99,7 +110,7 @@ def save_submission(contents: Contents, path: Path, words: str, id_col: str, emp
                 )
             classes[word] = [str(values[label]) for label in labels]
     scores = columns.predicted_scores("this set") if "score" in layout.words else np.empty(0)
-    corners = turn_boxes(columns.boxes, offsets, catalog, to_upright=False)
+    corners = turn_columns(columns, offsets, catalog, to_upright=False).boxes
     ids = _file_names(catalog, with_suffix=False)
     submissions.write_submission(path, ids, offsets, corners, scores, classes, layout, id_col, empty, decimals)
 
@@ -122,7 +133,7 @@ def save_yolo(contents: Contents, folder: Path) -> None:
         stem for stem in stems if {"", "..", "classes"} & set(stem.split("/")) or ":" in stem or "/." in f"/{stem}"
     ]:
         raise ValueError(f"the image {odd[0]!r} cannot give its name to a label file in {folder}; rename it")
-    names = catalog.vocab and catalog.vocab[first:]
+    names = catalog.vocab and classes_in(catalog.vocab)
     yolo.write_yolo(folder, stems, offsets, columns.boxes / extents, columns.labels - first, columns.scores, names)
 
 
@@ -133,38 +144,48 @@ def _in_pixels(results: Results, like: Catalog | None, hints: Hints, path: Path)
             f"the boxes of {path} are in shares of their images; pass `like=`, a set that knows their sizes"
         )
     images, _ = find_images(results, like, hints.by, path)
-    return results._replace(boxes=to_pixels(results.boxes, _known_sizes(like, "`like`"), images), frame="upright")
+    sizes = _known_sizes(like, "`like`")
+    masks = results.masks and polygons_in_pixels(results.masks, sizes, images)
+    return results._replace(boxes=to_pixels(results.boxes, sizes, images), frame="upright", masks=masks)
 
 
 def _classes_of(like: Catalog | None) -> list[str]:
-    return (like.vocab or [])[first_class(like.vocab) :] if like else []
+    return classes_in(like.vocab if like else None)
 
 
 def _read_yolo(folder: Path, like: Catalog | None, hints: Hints) -> Results:
     """Without a file of names, the classes are those of `like`, from 0."""
     files = yolo.label_files(folder)
     rows = yolo.read_rows([os.path.join(folder, file) for file in files])
-    if not (files or names_under(folder)) or np.isnan(rows.scores).any():
+    own_names = names_under(folder) if hints.classes is None or not files else None
+    if not (files or own_names) or np.isnan(rows.scores).any():
         raise ValueError(
             f"{rows.place(int(np.isnan(rows.scores).argmax())) if files else folder} has no scored box. "
             "Ultralytics writes scores with `save_conf=True`; true labels are read by `from_yolo`"
         )
-    names = [] if hints.classes is not None else names_under(folder) or _classes_of(like)
+    names = [] if hints.classes is not None else own_names or _classes_of(like)
     if names:
         yolo.check_classes(rows, names)
     stems = [file[: -len(".txt")] for file in files]
     images, scores = np.array(stems, object)[rows.owners].tolist(), rows.scores.astype(np.float32)
+    polygons = yolo.polygons_of(rows) if rows.n_points.all() and len(images) else None
     named = dict[Id, str](zip(stems, stems)), dict[Id, str](enumerate(names))
     return _in_pixels(
-        Results(images, rows.classes.tolist(), rows.corners, scores, {}, None, *named), like, hints, folder
+        Results(images, rows.classes.tolist(), rows.corners, scores, {}, None, *named, masks=polygons),
+        like,
+        hints,
+        folder,
     )
 
 
 def _read_submission(file: CsvFile, words: str | None, like: Catalog | None, hints: Hints) -> Results:
     if words is None:
         raise ValueError(f"{file.path} is a submission; pass its words for one box, such as `layout='score x y w h'`")
-    names = _classes_of(like) or [tables.ONLY_CLASS] if hints.classes is None else []
-    only = "0" if hints.classes is not None else names[0] if len(names) == 1 else None
+    if hints.classes is not None:
+        only: str | None = "0"  # The first of those.
+    else:
+        names = _classes_of(like) or [tables.ONLY_CLASS]
+        only = names[0] if len(names) == 1 else None
     results = submissions.read_submission(file, submissions.Layout.parse(words), only)._replace(frame="stored")
     if results.class_names or like is None or like.vocab is None:
         return results

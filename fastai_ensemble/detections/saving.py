@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ..formats.coco_masks import RunLengths
 from ..formats.json_files import Id, id_key, naming
 from ..formats.paths import short_names
 from ..formats.results import KEY, Metadata, Results
@@ -17,7 +18,9 @@ from .catalog import Catalog, Skipped
 from .columns import BoxColumns, by_image, offsets_of
 from .foreign import DROPPED, Hints, match_results, positions_in, read_ids
 from .ids import ids_of
-from .turns import turn_boxes
+from .masks import first_misfit, from_segmentations
+from .painting import run_lengths
+from .turns import annotated_sizes, turn_columns
 
 Regions = list[np.ndarray | None] | None
 """For each image, the `[R, 4]` boxes that a source looked at, or `None` if it saw the image whole."""
@@ -56,6 +59,34 @@ def _as_metadata(catalog: Catalog, regions: Regions) -> Metadata:
     return metadata
 
 
+def encoded_masks(columns: BoxColumns, offsets: np.ndarray, catalog: Catalog) -> list[RunLengths] | None:
+    """The masks of a set, if it has any."""
+    if columns.masks is None:
+        return None
+    sizes = [size for size, n in zip(catalog.sizes, np.diff(offsets).tolist()) if size for _ in range(n)]
+    if len(sizes) != len(columns.masks):
+        raise ValueError("the set has masks of an image whose size is unknown; load their file with `like=`")
+    return run_lengths(columns.masks, sizes)
+
+
+def check_mask_sizes(columns: BoxColumns, offsets: np.ndarray, catalog: Catalog) -> None:
+    """Refuse run lengths that were made for images of other sizes, which would be skewed."""
+    if columns.masks is None:
+        return
+    images = np.arange(len(catalog.sizes)).repeat(np.diff(offsets))
+    sizes = np.array([size or (0, 0) for size in catalog.sizes]).reshape(-1, 2)[images]
+    if (row := first_misfit(columns.masks, sizes)) is not None:
+        name = catalog.items[images[row]] if catalog.items else f"image {images[row]}"
+        own, real = ("{:g}×{:g}".format(*size) for size in (columns.masks["bounds"][row, 2:], sizes[row]))
+        raise ValueError(f"a mask of {name} is {own}, and the image {real}; its 'size' must be [height, width]")
+
+
+def _with_sizes_of_masks(catalog: Catalog, results: Results, images: np.ndarray) -> Catalog:
+    """Run lengths tell the size of their image, where nothing else does."""
+    told = {image: one.size for image, one in zip(images.tolist(), results.masks or ()) if isinstance(one, RunLengths)}
+    return replace(catalog, sizes=[size or told.get(image) for image, size in enumerate(catalog.sizes)])
+
+
 def to_results(contents: Contents) -> Results:
     """A set as the records and metadata of its file."""
     columns, offsets, catalog, regions = contents
@@ -75,9 +106,11 @@ def to_results(contents: Contents) -> Results:
     images, scores = np.fromiter(ids, object).repeat(counts).tolist(), columns.predicted_scores("this set")
     are_unique = len(set(map(id_key, ids))) == len(ids)
     positions = None if are_unique else np.arange(len(ids)).repeat(counts).tolist()
-    boxes = turn_boxes(columns.boxes, offsets, catalog, to_upright=False)
+    columns = turn_columns(columns, offsets, catalog, to_upright=False)
+    masks = encoded_masks(columns, offsets, replace(catalog, sizes=annotated_sizes(catalog)))
     names = dict(zip(ids, short_names(metadata["items"] or [])))
-    return Results(images, categories, boxes, scores, columns.fields, metadata, names, positions=positions)
+    fields = columns.numeric_fields
+    return Results(images, categories, columns.boxes, scores, fields, metadata, names, positions=positions, masks=masks)
 
 
 def _from_metadata(metadata: Metadata) -> tuple[Catalog, Regions]:
@@ -135,7 +168,15 @@ def from_results(results: Results, like: Catalog | None, hints: Hints, path: Pat
         (images, labels), frame = _match_own(results, results.metadata, path), "stored"
     rows = by_image(images)
     rows = rows[labels[rows] != DROPPED] if DROPPED in labels else rows
-    columns = BoxColumns(results.boxes, results.scores, labels, results.fields).take(rows)
+    columns = BoxColumns(results.boxes, results.scores, labels, results.fields)
+    if results.masks is not None:
+        catalog, columns = (
+            _with_sizes_of_masks(catalog, results, images),
+            columns.with_masks(from_segmentations(results.masks)),
+        )
+    columns = columns.take(rows)
     offsets = offsets_of(np.bincount(images[rows], minlength=len(catalog.sizes)))
-    boxes = turn_boxes(columns.boxes, offsets, catalog, to_upright=True) if frame == "stored" else columns.boxes
-    return Contents(columns._replace(boxes=boxes.astype(np.float32)), offsets, catalog, regions)
+    columns = turn_columns(columns, offsets, catalog, to_upright=True) if frame == "stored" else columns
+    with naming(str(path)):
+        check_mask_sizes(columns, offsets, catalog)
+    return Contents(columns._replace(boxes=columns.boxes.astype(np.float32)), offsets, catalog, regions)

@@ -1,6 +1,5 @@
 """Many images' boxes, stored end to end so that a kernel takes them in one call."""
 
-import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +21,7 @@ from .columns import AREA, BoxColumns, join_columns, offsets_of
 from .filtering import Chosen, MinScore, kept_rows
 from .foreign import By, ClassNames, Hints
 from .joining import join_catalogs
-from .saving import Contents, Regions, from_results
+from .saving import Contents, Regions, encoded_masks, from_results
 from .single import Detections, Origin
 from .turns import Frame, check_frame
 from .vocab import common_vocab, joint_vocab, match_names
@@ -235,8 +234,9 @@ class DetectionSet(Sequence[Detections]):
         return len(self) == len(other) and all(map(operator.eq, self, other))
 
     def __repr__(self) -> str:
+        with_masks = " with masks" * (self.columns.masks is not None)
         skipped = f", {len(self.skipped)} skipped" if self.skipped else ""
-        return f"DetectionSet({len(self)} images, {self.offsets[-1]} boxes{skipped})"
+        return f"DetectionSet({len(self)} images, {self.offsets[-1]} boxes{with_masks}{skipped})"
 
     def with_vocab(self, vocab: Iterable[str], rename: Mapping[str, str] | None = None) -> Self:
         """The same boxes with labels that index `vocab`, matched by name, or as in `rename={'tv': 'tvmonitor'}`.
@@ -260,7 +260,11 @@ class DetectionSet(Sequence[Detections]):
         ids = None if own_ids is None else [id_of.get(label) for label in range(len(names))]
         catalog = replace(self.catalog, vocab=names, known_labels=known[known >= 0].tolist(), category_ids=ids)
         return self.wrap(
-            copy.deepcopy(self.columns)._replace(labels=labels), self.offsets, catalog, self.regions, self.origins
+            self.columns.take(np.arange(len(labels)))._replace(labels=labels),
+            self.offsets,
+            catalog,
+            self.regions,
+            self.origins,
         )
 
     def filter(
@@ -291,9 +295,13 @@ class DetectionSet(Sequence[Detections]):
         return [image.to_torchvision() for image in self]
 
     def to_dataframe(self) -> pd.DataFrame:
-        """One row per box: `image`, `x1`, `y1`, `x2`, `y2`, `label`; `item`, `score`, `name` if known; the fields."""
-        images, (boxes, scores, labels, fields) = self.image_of_each_box(), self.columns
+        """One row per box: `image`, `x1`, `y1`, `x2`, `y2`, `label`; `item`, `score`, `name` if known; the fields.
+
+        Masks are in `rle`, as Kaggle's run-length strings, whose pixels count from 1 down each column.
+        """
+        images, (boxes, scores, labels, _), fields = self.image_of_each_box(), self.columns, self.columns.numeric_fields
         checks.check_labels_fit(checks.check_labels(labels), self.vocab)
+        masks = encoded_masks(self.columns, self.offsets, self.catalog)
         table = {
             "image": images,
             "item": None if self.items is None else np.fromiter(self.items, object)[images],
@@ -301,6 +309,7 @@ class DetectionSet(Sequence[Detections]):
             "score": scores,
             "label": labels,
             "name": None if self.vocab is None else np.array(self.vocab, object)[labels],
+            "rle": None if masks is None else np.array([one.as_kaggle() for one in masks], object),
         }
         extras = {f"{name}_field" if name in table else name: one for name, one in fields.items() if name != AREA}
         columns = {name: column for name, column in (table | extras).items() if column is not None}
@@ -313,8 +322,9 @@ class DetectionSet(Sequence[Detections]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the predictions to `path`. If the write fails, the old file stays whole.
 
-        A `.json` file is in COCO's results format, and holds all that the set does. An image goes by its id in the
-        annotation file, or else by its file's stem. A `.csv` file has a row for each box, and may hold the truth too.
+        A `.json` file is in COCO's results format, and holds all that the set does, with masks as run lengths. An image
+        goes by its id in the annotation file, or else by its file's stem.
+        A `.csv` file has a row for each box, and may hold the truth too.
         """
         exports.save_by_suffix(self._contents, Path(path))
 

@@ -14,6 +14,8 @@ from .catalog import Photo
 from .checks import Numbers
 from .columns import AREA, CROWD, FIELD_PREFIX, BoxColumns, Fields
 from .filtering import Chosen, MinScore, kept_rows
+from .masks import MASKS, as_masks
+from .painting import crops_of, dense, run_lengths
 from .supervision import read_supervision, to_supervision
 
 if TYPE_CHECKING:
@@ -93,6 +95,7 @@ class Detections:
         area: `[N]` areas of true objects, by which COCO calls them small, medium or large. Default: the box's.
         vocab: The names of the labels.
         fields: More numbers for each box, `[N, ...]` by name. Indexing, joining, TTA and saving carry them along.
+        masks: `[N, H, W]` booleans or probabilities, or anything that yields them one by one. They are stored cropped.
 
     The input is copied. `boxes`, `scores` and `labels` read back as plain CPU tensors, which may be changed in place
     or assigned to. Indexing picks boxes: `found[found.scores > 0.5]`.
@@ -124,6 +127,7 @@ class Detections:
         area: Numbers | None = None,
         vocab: Iterable[str] | None = None,
         fields: Mapping[str, Numbers] | None = None,
+        masks: Numbers | Iterable[Numbers] | None = None,
     ) -> None:
         corners = checks.as_boxes(boxes)
         n = len(corners)
@@ -133,6 +137,8 @@ class Detections:
         own_scores = None if scores is None else checks.as_scores(scores, n)
         self.columns = BoxColumns(corners, own_scores, checks.as_labels(labels, n), named)
         self.size = None if size is None else checks.as_size(size)
+        if masks is not None:
+            named[MASKS], self.size = as_masks(masks, n, self.size)
         self.region_array = None if region is None else checks.as_region(region)
         self.vocab = None if vocab is None else [str(name) for name in vocab]
         self.origin = self.view = self.zoom = self.photo = None
@@ -162,19 +168,24 @@ class Detections:
 
     @classmethod
     def from_torchvision(cls, record: Mapping[str, Numbers], size: Numbers | None = None) -> Self:
-        """Read a torchvision prediction or target: `boxes`, `labels`, and any of `scores`, `iscrowd` and `area`."""
+        """Read a torchvision prediction or target: `boxes`, `labels`, and any `scores`, `masks`, `iscrowd`, `area`."""
         if "boxes" not in record or "labels" not in record:
             raise ValueError(f"`record` has the keys {list(record)}; it needs 'boxes' and 'labels'")
         crowd, area = record.get("iscrowd"), record.get("area")
         fields = {key.removeprefix(FIELD_PREFIX): record[key] for key in record if key.startswith(FIELD_PREFIX)}
-        return cls(record["boxes"], record.get("scores"), record["labels"], size, crowd=crowd, area=area, fields=fields)
+        columns = record["boxes"], record.get("scores"), record["labels"]
+        return cls(*columns, size, crowd=crowd, area=area, fields=fields, masks=record.get("masks"))
 
-    def to_torchvision(self) -> dict[str, Tensor]:
-        """A copy as the dict that torchvision and torchmetrics use, with a key `field_<name>` for each field."""
-        boxes, scores, labels, fields = self.columns
+    def to_torchvision(self, masks: bool = True) -> dict[str, Tensor]:
+        """A copy as the dict that torchvision and torchmetrics use, with a key `field_<name>` for each field.
+
+        Any masks are in it, dense, unless `masks` is false.
+        """
+        (boxes, scores, labels, _), fields = self.columns, self.columns.numeric_fields
         named = {"boxes": boxes, "scores": scores, "labels": labels}
         named |= {{CROWD: "iscrowd", AREA: "area"}.get(name, FIELD_PREFIX + name): one for name, one in fields.items()}
-        return {key: torch.tensor(one) for key, one in named.items() if one is not None}
+        record, planes = {key: torch.tensor(one) for key, one in named.items() if one is not None}, masks and self.masks
+        return record | {"masks": planes} if isinstance(planes, Tensor) else record
 
     @classmethod
     def from_supervision(
@@ -185,7 +196,7 @@ class Detections:
 
     def to_supervision(self) -> Any:
         """A copy as supervision's `Detections`, with the labels for `class_id`, and the names and fields in `data`."""
-        return to_supervision(self.columns, self.names if self.vocab else None)
+        return to_supervision(self.columns, self.names if self.vocab else None, self.masks)
 
     def filter(
         self, min_score: MinScore | None = None, classes: Chosen | None = None, max_boxes: int | None = None
@@ -236,7 +247,35 @@ class Detections:
     @property
     def fields(self) -> FieldTensors:
         """The optional fields by name, each `[N, ...]`."""
-        return FieldTensors(self.columns.fields)
+        return FieldTensors(self.columns.numeric_fields)
+
+    def _masks_and_size(self) -> tuple[np.ndarray, Size]:
+        if self.columns.masks is None:
+            raise ValueError("these detections have no masks")
+        if self.size is None and len(self):
+            raise ValueError("the size of the masks' image is unknown; load their file with `like=`")
+        return self.columns.masks, self.size or (0, 0)
+
+    @property
+    def masks(self) -> Tensor | None:
+        """`[N, H, W]` booleans, made anew each time, or `None`. For a large image with many, see `cropped_masks`."""
+        return None if self.columns.masks is None else torch.from_numpy(dense(*self._masks_and_size()))
+
+    @masks.setter
+    def masks(self, value: Numbers) -> None:
+        if self.columns.masks is None:
+            raise ValueError("there are no masks to change; make new `Detections` with `masks=`")
+        self.columns.masks[:] = as_masks(value, len(self), self.size)[0]
+
+    def cropped_masks(self) -> Iterator[tuple[int, int, Tensor]]:
+        """For each mask, the left, the top and the `[h, w]` booleans of a box that holds it."""
+        return ((left, top, torch.from_numpy(flags)) for left, top, flags in crops_of(*self._masks_and_size()))
+
+    def _has_masks_of(self, other: "Detections") -> bool:
+        if not len(self) or self.columns.masks is None or other.columns.masks is None:
+            return not len(self) or self.columns.masks is other.columns.masks
+        sizes = [self._masks_and_size()[1]] * len(self)
+        return run_lengths(self.columns.masks, sizes) == run_lengths(other.columns.masks, sizes)
 
     @property
     def crowd(self) -> Tensor:
@@ -292,16 +331,21 @@ class Detections:
         """Whether all that both know of the boxes agrees. Names count only where both have a vocab."""
         if not isinstance(other, Detections):
             return NotImplemented
-        names = [*self.columns.fields, *other.columns.fields] if len(self) else []
+        names = [*self.fields, *other.fields] if len(self) else []
         mine, theirs = ([*one.columns[:3], one.region_array, *map(one.columns.field, names)] for one in (self, other))
         has_same_names = not self.vocab or not other.vocab or self.vocab == other.vocab or self.names == other.names
-        return self.size == other.size and has_same_names and all(map(_equal, mine, theirs))
+        has_same_boxes = self.size == other.size and has_same_names and all(map(_equal, mine, theirs))
+        return has_same_boxes and self._has_masks_of(other)
 
     def __repr__(self) -> str:
-        shown = self[:5]
+        shown, with_masks = self[:5], " with masks" * (self.columns.masks is not None)
         scores = [""] * 5 if shown.scores is None else [f" {score:.2f}" for score in shown.scores.tolist()]
         lines = [
             f"\n  {name}{score} [{', '.join(f'{edge:.5g}' for edge in box)}]"
             for name, score, box in zip(shown.names, scores, shown.boxes.tolist())
         ]
-        return f"Detections({len(self)} boxes, size={self.size})" + "".join(lines) + "\n  ..." * (len(self) > 5)
+        return (
+            f"Detections({len(self)} boxes{with_masks}, size={self.size})"
+            + "".join(lines)
+            + "\n  ..." * (len(self) > 5)
+        )

@@ -1,24 +1,28 @@
 """Between our arrays and supervision's `Detections`."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from .columns import BoxColumns
 from .vocab import match_names, preview
 
-_NAMES, _TRACK = "class_name", "tracker_id"
+_NAMES, _TRACK, _CORNERS = "class_name", "tracker_id", "xyxyxyxy"
 
 
-def to_supervision(columns: BoxColumns, names: list[str] | None) -> Any:
+def to_supervision(columns: BoxColumns, names: list[str] | None, masks: Tensor | None) -> Any:
     """`names` are those of the boxes."""
     import supervision
 
-    boxes, scores, labels, fields = columns.take(np.arange(len(columns.boxes)))
+    boxes, scores, labels, fields = columns.with_masks(None).take(np.arange(len(columns.boxes)))
     data: dict[str, Any] = {"iscrowd" if name == "crowd" else name: one for name, one in fields.items()}
     data |= {} if names is None else {_NAMES: np.array(names, str)}
-    return supervision.Detections(boxes, None, scores, labels, data.pop(_TRACK, None), data)
+    return supervision.Detections(
+        boxes, None if masks is None else masks.numpy(), scores, labels, data.pop(_TRACK, None), data
+    )
 
 
 def read_supervision(found: Any, vocab: Iterable[str] | None) -> dict[str, Any]:
@@ -43,4 +47,9 @@ def read_supervision(found: Any, vocab: Iterable[str] | None) -> dict[str, Any]:
     fields = {
         name: one for name, one in data.items() if isinstance(one, np.ndarray) and one.ndim and one.dtype.kind in "biuf"
     }
-    return {"boxes": found.xyxy, "scores": found.confidence, "labels": labels, "vocab": vocab, "fields": fields}
+    if fields.pop(_CORNERS, None) is not None:
+        warnings.warn(
+            "the detections have rotated boxes, of which only the upright boxes around are kept", stacklevel=3
+        )
+    columns = {"boxes": found.xyxy, "scores": found.confidence, "labels": labels}
+    return columns | {"vocab": vocab, "fields": fields, "masks": found.mask}

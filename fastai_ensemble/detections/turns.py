@@ -7,6 +7,7 @@ import numpy as np
 from ..geometry import Size, map_boxes
 from ..views import SingleView
 from .catalog import Catalog
+from .columns import BoxColumns
 
 Frame = Literal["upright", "stored"]
 STATE_THE_FRAME = "pass `frame='upright'` if they are on the photos as a viewer shows them, or else `frame='stored'`"
@@ -35,13 +36,20 @@ def evident_frame(
     return by_size or (fitting[0] if len(fitting) == 1 else None)
 
 
-def turn_boxes(boxes: np.ndarray, offsets: np.ndarray, catalog: Catalog, to_upright: bool) -> np.ndarray:
-    """A set's `[N, 4]` boxes from the frame of its annotations to the upright one, or back, exactly."""
+def turn_columns(columns: BoxColumns, offsets: np.ndarray, catalog: Catalog, to_upright: bool) -> BoxColumns:
+    """A set's boxes and masks from the frame of its annotations to the upright one, or back, in float64."""
     if catalog.turns is None:
-        return boxes
-    turned = boxes.astype(np.float64)
-    for image, (size, turn) in enumerate(zip(catalog.sizes, catalog.turns)):
-        if size is not None and turn is not None:
-            rows, to_stored = slice(*offsets[image : image + 2]), turn.unorient(turn.turned_size(size))
-            turned[rows] = map_boxes(turned[rows], np.linalg.inv(to_stored).round() if to_upright else to_stored)
-    return turned
+        return columns
+    matrices = np.tile(np.eye(3), (len(catalog.sizes), 1, 1))
+    for image, (size, own) in enumerate(zip(catalog.sizes, catalog.turns)):
+        if size is not None and own is not None:
+            to_stored = own.unorient(own.turned_size(size))
+            matrices[image] = np.linalg.inv(to_stored).round() if to_upright else to_stored
+    matrices = matrices.repeat(np.diff(offsets), 0)
+    return columns.mapped(matrices)._replace(boxes=map_boxes(columns.boxes.astype(np.float64), matrices))
+
+
+def annotated_sizes(catalog: Catalog) -> list[Size | None]:
+    """Each image's size in the frame of its annotations."""
+    turns = catalog.turns or [None] * len(catalog.sizes)
+    return [own.turned_size(size) if size and own else size for size, own in zip(catalog.sizes, turns)]

@@ -23,6 +23,11 @@ def first_class(vocab: Sequence[str] | None) -> int:
     return int(bool(vocab and vocab[0] == BACKGROUND))
 
 
+def classes_in(vocab: Sequence[str] | None) -> list[str]:
+    """The names without fastai's background."""
+    return list(vocab or ())[first_class(vocab) :]
+
+
 def common_vocab(vocabs: Sequence[list[str] | None], owner: str) -> list[str] | None:
     """The vocab that all have who have one. An error names the one that differs as `owner` and its position."""
     common, first = None, 0

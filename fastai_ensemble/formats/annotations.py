@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..geometry import Size
+from .coco_masks import Segmentation
 from .json_files import Id
 
 Split = Literal["train", "valid", "test"]
@@ -41,6 +42,8 @@ class AnnotationFile(NamedTuple):
     """The images of each, where the data set has its own."""
     are_shares: bool = False
     """Whether the boxes are in shares of their image, and not in pixels."""
+    masks: list[Segmentation | None] | None = None
+    """That of each box, if they were asked for."""
 
 
 def as_stated_size(width: str | float | None, height: str | float | None) -> Size | None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from .annotations import AnnotationFile, as_stated_size
 from .boxes import Place, around_turned, first_invalid, to_corners
+from .coco_masks import Segmentation, as_segmentation
 from .folders import ImageFolder
 from .json_files import Id, id_key, naming, read_json
 
@@ -34,6 +35,10 @@ class Annotation(Boxed, gc=False):
     file_name: Any = None
 
 
+class MaskedAnnotation(Annotation, gc=False):
+    segmentation: Any = None
+
+
 class ListedImage(Struct, gc=False):
     id: Id
     file_name: Any = None
@@ -51,6 +56,12 @@ class Document(Struct):
     images: list[ListedImage] | None = None
     categories: list[Category] | None = None
     annotations: list[Annotation] | None = None
+
+
+class MaskedDocument(Document):
+    """Outlines are most of a file, so they are decoded only on request."""
+
+    annotations: list[MaskedAnnotation] | None = None  # type: ignore[assignment]
 
 
 Listed = TypeVar("Listed", ListedImage, Category)
@@ -89,6 +100,14 @@ def boxes_of(records: Sequence[Boxed], place: Place) -> np.ndarray:
     return corners
 
 
+def masks_of(records: Sequence[Any], place: Place) -> list[Segmentation | None]:
+    """The `segmentation` of each annotation or result."""
+    masks: list[Segmentation | None] = []
+    with naming(lambda: f"{place(len(masks))}: 'segmentation'"):
+        masks.extend(as_segmentation(one.segmentation) for one in records)
+    return masks
+
+
 def _positions(ids: list[Id], listed: Mapping[str, object], field: str, section: str, place: Place) -> np.ndarray:
     position_of_key = {key: position for position, key in enumerate(listed)}
     position_of_id = {value: position_of_key.get(id_key(value), -1) for value in set(ids)}
@@ -123,12 +142,12 @@ def _fields_of(records: list[Annotation], corners: np.ndarray) -> dict[str, np.n
     }
 
 
-def read_coco(path: Path, image_folder: Path, keeps_parents: bool = True) -> AnnotationFile:
+def read_coco(path: Path, image_folder: Path, with_masks: bool = False, keeps_parents: bool = True) -> AnnotationFile:
     """Every image of `path`, with any boxes and their `crowd`, `area` and `score`. The names keep their order.
 
     Without `keeps_parents`, a category that is only the `supercategory` of others is no class.
     """
-    document = read_json(path, Document | list[Any])
+    document = read_json(path, (MaskedDocument if with_masks else Document) | list[Any])
     for section in ("images", "categories"):
         if getattr(document, section, None) is None:
             raise ValueError(f"{path} has no list of {section!r}; pass a COCO annotation file, such as instances.json")
@@ -152,4 +171,10 @@ def read_coco(path: Path, image_folder: Path, keeps_parents: bool = True) -> Ann
     ids = [image.id for image in images.values()], [*id_of_name.values()]
     with naming(f"{path}: the 'area' or 'iscrowd' of an annotation"):
         fields = _fields_of(records, corners)
-    return AnnotationFile(files, sizes, corners, owners, classes, [*id_of_name], fields, *ids)
+    masks = masks_of(records, place) if with_masks else None
+    if bare := [row for row, one in enumerate(masks or ()) if one is None and not fields["crowd"][row]]:
+        raise ValueError(
+            f"{place(bare[0])} has no 'segmentation', as {len(bare):,} of the {len(records):,} have none, and "
+            "`masks=True` needs one for every object"
+        )
+    return AnnotationFile(files, sizes, corners, owners, classes, [*id_of_name], fields, *ids, masks=masks)

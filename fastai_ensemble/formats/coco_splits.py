@@ -79,13 +79,14 @@ def _join(parts: dict[Split, AnnotationFile]) -> AnnotationFile:
         [own for part in listed for own in part.image_ids or ()],
         [id_of_name[name] for name in names],
         {split: list(range(start, stop)) for split, start, stop in zip(parts, starts, starts[1:])},
+        masks=None if listed[0].masks is None else [mask for part in listed for mask in part.masks or ()],
     )
 
 
-def read_coco_splits(root: Path, image_folder: Path | None) -> AnnotationFile:
+def read_coco_splits(root: Path, image_folder: Path | None, with_masks: bool = False) -> AnnotationFile:
     """All the splits under `root`, with their classes matched by name. A test split without boxes is left out."""
     parts = {
-        split: read_coco(root / file, _image_folder(root, file, split, image_folder), keeps_parents=False)
+        split: read_coco(root / file, _image_folder(root, file, split, image_folder), with_masks, keeps_parents=False)
         for split, file in _annotation_files(root).items()
     }
     return _join({split: part for split, part in parts.items() if split != "test" or len(part.boxes)} or parts)

@@ -1,4 +1,4 @@
-"""COCO's results format: a JSON list of `{image_id, category_id, bbox, score}`, to which we add `file_name`.
+"""COCO's results format: a JSON list of `{image_id, category_id, bbox, score, segmentation}`. We add `file_name`.
 
 The format has no place for the order of the images, those without detections, their sizes or the class names. They go
 under one more key of the first record, which other readers pass over, so that one file holds all. A file without a
@@ -16,7 +16,8 @@ import numpy as np
 from ..geometry import Size
 from .annotations import as_stated_size
 from .boxes import check_scores, from_corners
-from .coco import Boxed, Document, boxes_of, category_name, index_by_id
+from .coco import Boxed, Document, MaskedDocument, boxes_of, category_name, index_by_id, masks_of
+from .coco_masks import RunLengths, Segmentation, box_of
 from .json_files import Id, id_key, naming, read_json
 from .writing import write_whole
 
@@ -65,17 +66,24 @@ class Results(NamedTuple):
     """Each record's image, where the set holds one id twice."""
     frame: Literal["upright", "stored"] | None = None
     """That of the boxes on photos that were annotated on their stored pixels, where the format tells it."""
+    masks: Sequence[Segmentation | None] | None = None
 
 
-class _Record(Boxed, omit_defaults=True, gc=False):
+class _Record(msgspec.Struct, omit_defaults=True, gc=False):
+    image_id: Id
+    category_id: Id
     score: float
+    bbox: tuple[float, float, float, float] | None = None
+    """Results for masks may have none."""
     file_name: Any = None
+    segmentation: Any = None
+    attributes: Any = None
     position: int | None = None
     fields: Any = None
     fastai_ensemble: Any = None
 
 
-class _Document(Document):
+class _Document(MaskedDocument):
     fastai_ensemble: Any = None
 
 
@@ -100,9 +108,11 @@ def _as_bytes(results: Results) -> Iterator[bytes]:
         rows = slice(start, start + _RECORDS_PER_PIECE)
         boxes = zip(*from_corners(results.boxes[rows], "xywh").T.tolist())
         values = zip(results.image_ids[rows], results.category_ids[rows], boxes, results.scores[rows].tolist())
-        records = [_Record(ids[image], ids[kind], box, score, names.get(image)) for image, kind, box, score in values]
+        records = [_Record(ids[image], ids[kind], score, box, names.get(image)) for image, kind, box, score in values]
         for record, position in zip(records, (results.positions or [])[rows]):
             record.position = position
+        for record, mask in zip(records, (results.masks or [])[rows]):
+            record.segmentation = cast(RunLengths, mask).as_json()
         for record, *own in zip(records, *(one[rows].tolist() for one in results.fields.values())) if layouts else ():
             record.fields = _encoded(dict(zip(layouts, own)))
         records[0].fastai_ensemble = None if start else _encoded(entry)
@@ -130,12 +140,21 @@ def _file_names(path: Path, records: Sequence[_Record], image_ids: list[Id]) -> 
 
 
 def _read_records(path: Path, records: Sequence[_Record]) -> Results:
+    def place(row: int) -> str:
+        return f"{path}: record {row}"
+
     image_ids, category_ids = [one.image_id for one in records], [one.category_id for one in records]
     scores = np.array([one.score for one in records], float)
-    check_scores(scores, lambda row: f"{path}: record {row}")
-    boxes = boxes_of(records, lambda row: f"{path}: record {row}")
+    check_scores(scores, place)
+    masks = masks_of(records, place) if any(one.segmentation for one in records) else []
+    for row in [row for row, one in enumerate(records) if one.bbox is None]:
+        if not masks or (mask := masks[row]) is None:
+            raise ValueError(f"{place(row)} lacks 'bbox'")
+        records[row].bbox = box_of(mask)
+    boxes = boxes_of(cast(list[Boxed], records), place)
     file_names = _file_names(path, records, image_ids)
-    return Results(image_ids, category_ids, boxes, scores.astype(np.float32), {}, None, file_names)
+    results = Results(image_ids, category_ids, boxes, scores.astype(np.float32), {}, None, file_names)
+    return results._replace(masks=masks) if masks.count(None) < len(masks) else results
 
 
 def _read_field(path: Path, records: Sequence[_Record], name: str, layout: list) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from .annotations import AnnotationFile
 from .boxes import Place, check_corners, check_scores, check_shares, from_corners, to_corners
+from .coco_masks import Segmentation
 from .json_files import naming
 from .paths import FileIndex, files_under
 from .yolo_layout import NAMES_FILE, are_apart, find_layout
@@ -29,6 +30,12 @@ class Rows(NamedTuple):
     owners: np.ndarray
     """The file of each."""
     place: Place
+    values: np.ndarray
+    """All the numbers."""
+    starts: np.ndarray
+    """Where those of each line start."""
+    n_points: np.ndarray
+    """Those of each line's polygon, or 0 for a box."""
 
 
 def _as_numbers(words: list[str], place_of_word: Place) -> np.ndarray:
@@ -76,15 +83,25 @@ def read_rows(files: Sequence[str | None], has_keypoints: bool = False) -> Rows:
         row = int((counts < 5).argmax())
         raise ValueError(f"{place(row)} has {counts[row]} numbers; a box is `class cx cy w h`")
     corners, classes = to_corners(values[starts[:, None] + np.arange(1, 5)], "cxcywh"), values[starts]
-    if not has_keypoints and (is_polygon := counts > 6).any():
-        corners[is_polygon] = _around_polygons(values, starts[is_polygon] + 1, (counts[is_polygon] - 1) // 2)
+    n_points = (counts - 1) // 2 * (counts > 6) * (not has_keypoints)
+    if (is_polygon := n_points > 0).any():
+        corners[is_polygon] = _around_polygons(values, starts[is_polygon] + 1, n_points[is_polygon])
     check_corners(corners, place)
     check_shares(corners, place, "divide pixels by its width and height, and give keypoints a `kpt_shape` in the YAML")
     if not (is_whole := (classes >= 0) & (classes < 2**31) & (classes == classes.round())).all():
         raise ValueError(f"{place(int(is_whole.argmin()))} must start with a class, a whole number from 0 up")
     has_score = (counts % 2 == 0) & (not has_keypoints)
     check_scores(scores := np.where(has_score, values[starts + counts - 1], 1), place)
-    return Rows(corners, classes.astype(np.int64), np.where(has_score, scores, np.nan), owners, place)
+    scores = np.where(has_score, scores, np.nan)
+    return Rows(corners, classes.astype(np.int64), scores, owners, place, values, starts, n_points)
+
+
+def polygons_of(rows: Rows) -> list[Segmentation | None]:
+    """Each line's, in shares of its image."""
+    if not rows.n_points.all():
+        raise ValueError(f"{rows.place(int(rows.n_points.argmin()))} is a box, and `masks=True` needs polygons")
+    spans = zip(rows.starts.tolist(), rows.n_points.tolist())
+    return [(rows.values[start + 1 : start + 1 + 2 * n].reshape(-1, 2),) for start, n in spans]
 
 
 def check_classes(rows: Rows, names: Sequence[object]) -> None:
@@ -139,7 +156,9 @@ def _labels_in(folder: Path, image_folder: Path) -> Callable[[str], str | None]:
     return find
 
 
-def read_yolo(path: Path, image_folder: Path | None, names: list[str] | None) -> AnnotationFile:
+def read_yolo(
+    path: Path, image_folder: Path | None, names: list[str] | None, with_masks: bool = False
+) -> AnnotationFile:
     """A data set's splits. An image without a label file has no objects; a test split without any is left out."""
     layout = find_layout(path, image_folder, needs_names=names is None)
     find_label = _labels_in(path, image_folder) if image_folder and path.is_dir() else _usual_labels()
@@ -173,6 +192,7 @@ def read_yolo(path: Path, image_folder: Path | None, names: list[str] | None) ->
         {"score": np.nan_to_num(rows.scores, nan=1)},
         splits={split: [position_of_image[image] for image in dict.fromkeys(own)] for split, own in splits.items()},
         are_shares=True,
+        masks=polygons_of(rows) if with_masks else None,
     )
 
 

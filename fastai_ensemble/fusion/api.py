@@ -11,8 +11,9 @@ import numpy as np
 from .._native import on_first_use
 from ..detections import Detections, DetectionSet
 from ..detections.alignment import common_catalog, in_one_order
-from ..detections.columns import BoxColumns, offsets_of
+from ..detections.columns import BoxColumns, Fields, offsets_of
 from ..detections.filtering import MinScore
+from ..detections.painting import NO_LIMITS
 from ..detections.single import Origin
 from ..detections.vocab import common_vocab
 from ..formats.json_files import naming
@@ -46,7 +47,8 @@ def fuse(
 
     The result is sorted by score and does not depend on the order of the sources or of their boxes. The input is
     never changed. `result.members(i)` tells which input boxes made fused box `i`, and `member_weights(i)` how much each
-    counted. A field that all sources have is taken from the heaviest member.
+    counted. A field that all sources have is taken from the heaviest member. A mask is the members' weighted vote, on
+    which sources without masks are silent; `'nms'` and `'soft_nms'` keep that of the box that they keep.
 
     Args:
         sources: The predictions for the same image or images.
@@ -105,6 +107,18 @@ def _with_scaled_scores(source: Source, scale: float) -> Source:
     return scaled
 
 
+def _outer_regions(sources: Sequence[Detections] | Sequence[DetectionSet]) -> np.ndarray | None:
+    """`[sources, images, 4]`: the box around all that each looked at, unless all saw their images whole."""
+    regions = [
+        [one.region_array] if isinstance(one, Detections) else one.regions or [None] * len(one) for one in sources
+    ]
+    if all(own is None for of_source in regions for own in of_source):
+        return None
+    return np.array(
+        [[NO_LIMITS if own is None else [*own[:, :2].min(0), *own[:, 2:].max(0)] for own in one] for one in regions]
+    )
+
+
 def _fuse(
     sources: Sequence[Detections] | Sequence[DetectionSet],
     offsets: np.ndarray,
@@ -125,7 +139,10 @@ def _fuse(
         with naming(place):
             parts[source].take(slice(*offsets[source, image : image + 2])).check(vocab)
         raise ValueError(f"{place} holds a label of 2**53 or more") from None
-    own_fields = fused_fields(parts, options.weights > 0, offsets, *output[3:]) if any(fields) else {}
+    own_fields: Fields = {}
+    if any(fields):
+        regions = _outer_regions(sources) if any(part.masks is not None for part in parts) else None
+        own_fields = fused_fields(parts, regions, options, offsets, output.boxes, *output[3:])
     return BoxColumns(output.boxes, output.scores, output.labels, own_fields), output
 
 

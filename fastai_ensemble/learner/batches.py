@@ -4,14 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from fastai.data.transforms import Normalize
 from torch import Tensor
 
 from ..adapters import Stats
 from ..adapters.base import Target
+from ..data.instances import dense_masks
 from ..data.internals import Loader, transforms_of
 from ..detections.vocab import first_class, match_names
 from ..geometry import Size
+
+_SLACK = 3
+"""The pixels by which rounding may part a mask from its box."""
 
 
 def label_table(
@@ -28,12 +33,30 @@ def label_table(
     return torch.from_numpy(np.where(labels >= first_class(vocab), table, -1))
 
 
-def batch_targets(images: Tensor, boxes: Tensor, labels: Tensor, table: Tensor | None) -> list[Target]:
+def _with_masks(target: Target, masks: Tensor) -> Target:
+    """With each box drawn anew around its mask, since a turn or a crop leaves it loose, and without the empty ones."""
+    columns, rows = masks.amax(1), masks.amax(2)
+    edges = [columns.argmax(1), rows.argmax(1), *(own.shape[1] - own.flip(1).argmax(1) for own in (columns, rows))]
+    boxes, is_seen = torch.stack(edges, 1).float(), rows.any(1).bool()
+    overlaps = boxes[:, 2:].minimum(target["boxes"][:, 2:]) - boxes[:, :2].maximum(target["boxes"][:, :2])
+    is_astray = ((overlaps + _SLACK) < (boxes[:, 2:] - boxes[:, :2]) / 2).any(1) & is_seen
+    if is_astray.sum() > is_seen.sum() / 2:
+        raise ValueError(
+            "an image's masks lie outside their boxes. A transform of your own must move a `PILMask` or a `TensorMask` "
+            "as it moves the image and the `TensorBBox`; if there is none, check the annotations"
+        )
+    return {"boxes": boxes[is_seen], "labels": target["labels"][is_seen], "masks": masks[is_seen]}
+
+
+def batch_targets(
+    images: Tensor, boxes: Tensor, labels: Tensor, table: Tensor | None, layers: Tensor | None = None
+) -> list[Target]:
     """Each image's boxes in pixels, less the padding rows and the boxes that augmentation pushed out of the image.
 
     Args:
         boxes: `[B, N, 4]` in fastai's [-1, 1].
         labels: `[B, N]`, to be put through `table`, which is a `label_table`.
+        layers: The batch's masks, if the targets are to have them.
     """
     height, width = images.shape[-2:]
     corners, labels = (boxes.as_subclass(Tensor).float().clamp(-1, 1) + 1) / 2, labels.as_subclass(Tensor).long()
@@ -44,7 +67,15 @@ def batch_targets(images: Tensor, boxes: Tensor, labels: Tensor, table: Tensor |
     # The kept rows go first, so that the host waits for the device once, and not for a mask on each image.
     order = (~kept).to(torch.uint8).argsort(dim=1, stable=True)
     corners, labels = corners.take_along_dim(order[..., None], 1), labels.take_along_dim(order, 1)
-    return [{"boxes": own[:n], "labels": names[:n]} for own, names, n in zip(corners, labels, kept.sum(1).tolist())]
+    counts = kept.sum(1).tolist()
+    targets = [{"boxes": own[:n], "labels": names[:n]} for own, names, n in zip(corners, labels, counts)]
+    if layers is None:
+        return targets
+    layers = F.pad(layers.as_subclass(Tensor), (0, width - layers.shape[-1], 0, height - layers.shape[-2]))
+    return [
+        _with_masks(target, dense_masks(own, rows[:n], len(rows)))
+        for target, own, rows, n in zip(targets, layers, order, counts)
+    ]
 
 
 def normalizers_of(loader: Loader) -> list[tuple[Tensor, Tensor]]:

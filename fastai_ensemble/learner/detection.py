@@ -28,7 +28,7 @@ from ..data.items import Item, Items
 from ..data.labelling import vocab_in
 from ..data.reading import check_depth
 from ..detections import Detections, checks, mean_ap
-from ..detections.vocab import first_class
+from ..detections.vocab import classes_in
 from ..formats.json_files import naming
 from ..geometry import Size
 from .inference import DetectorSettings, Inference, Predictions, detector_of
@@ -136,7 +136,7 @@ def _loaders_without_data(model: nn.Module, classes: Classes | None) -> DataLoad
 def _make_ready(
     model: nn.Module, vocab: list[str] | None, classes: Classes | None, new_head: bool, decodes: bool
 ) -> None:
-    detector, names = adapt(model, None, lambda *_: [], classes), (vocab or [])[first_class(vocab) :]
+    detector, names = adapt(model, None, lambda *_: [], classes), classes_in(vocab)
     detector.before_training()
     if new_head:
         detector.replace_head(names)

@@ -9,6 +9,7 @@ from fastcore.basics import patch
 from ..adapters import Decode
 from ..data.internals import Loader
 from ..detections import DetectionSet
+from ..detections.evaluation import IouType, check_iou_type
 from ..tuning.plan import TTAPlan, candidate_views, find_plan
 from ..tuning.scoring import Metric, Scorer, check_metric
 from ..tuning.trials import MIN_IMAGES, check_images
@@ -37,6 +38,7 @@ def tta_find(
     decode: Decode | None = None,
     errors: Errors = "raise",
     seed: int = 0,
+    iou_type: IouType = "bbox",
 ) -> TTAPlan:
     """Choose views and fusion settings on labelled images. Use it as `learn.tta_wbf(**plan.params)`.
 
@@ -51,6 +53,7 @@ def tta_find(
         max_images: Of a larger set, this many images are drawn. `None` takes all.
         show_plot: Whether to plot the gain against the seconds.
         seed: That of the draw, and of the split into folds.
+        iou_type: `'segm'` scores the masks.
 
     The other arguments are those of `tta_wbf`.
     """
@@ -61,6 +64,7 @@ def tta_find(
     if max_images is not None and (not isinstance(max_images, Integral) or max_images < MIN_IMAGES):
         raise ValueError(f"`max_images` is {max_images!r}; pass a whole number from {MIN_IMAGES} up, or None for all")
     check_metric(metric, score_thr)
+    check_iou_type(iou_type)
     plain = Inference(self, ds_idx, dl, decode=decode)
     indices = np.sort(np.random.default_rng(seed).permutation(len(plain.run.source))[:max_images]).tolist()
     check_images(len(indices))
@@ -76,7 +80,8 @@ def tta_find(
     outcome, (sources, targs) = inference.run_all(errors, indices)
     outcome.deliver((sources, targs))
     check_images(len(sources[0]))
-    plan = find_plan(sources, Scorer(_labelled(targs), metric, score_thr), outcome.seconds, max_passes, seed)
+    scorer = Scorer(_labelled(targs), metric, score_thr, iou_type=iou_type)
+    plan = find_plan(scorer.trimmed(sources), scorer, outcome.seconds, max_passes, seed)
     if show_plot:
         plan.plot()
     return plan

@@ -111,7 +111,7 @@ class Inference:
         loader, dataset = pick_data(learn, ds_idx, dl, items)
         check_depth(dataset)
         self.detector, self.views = detector_of(learn, decode), as_views(views)
-        self.detector.keeps_runners_up = len(self.views) > 1
+        self.detector.feeds_fusion = len(self.views) > 1
         relatives = [getattr(one, "dataset", None) for one in (loader, *getattr(learn.dls, "loaders", ()))]
         self.labelling = Labelling(dataset, self.detector.vocab, relatives, scaler_of(loader))
         loader, spec, _ = fit_loader(loader, input_of(learn, self.detector, loader), learn.dls[0], is_padded=False)

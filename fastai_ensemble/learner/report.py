@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from ..data.internals import Loader
 from ..detections import DetectionSet
 from ..detections.alignment import common_catalog
-from ..detections.evaluation import ALL_DETS, Truth, at_one_overlap
+from ..detections.evaluation import ALL_DETS, IouType, Truth, at_one_overlap
 from ..detections.filtering import MinScore
 from ..detections.outcomes import THRESHOLDS, f1_of, share
 from ..plotting import reports
@@ -42,19 +42,25 @@ class DetectionReport(reports.ShownAsTable):
         targs: The truth for the same images. Predictions inside its crowd boxes count for nothing.
         iou_thr: The overlap from which a box has found its object, in all but AP.
         min_score: The threshold for all but AP: one, or one for each class. By default, `best_threshold`.
+        iou_type: What overlaps are measured on: the boxes, `'bbox'`, or the masks, `'segm'`.
     """
 
     def __init__(
-        self, preds: DetectionSet, targs: DetectionSet, iou_thr: float = 0.5, min_score: MinScore | None = None
+        self,
+        preds: DetectionSet,
+        targs: DetectionSet,
+        iou_thr: float = 0.5,
+        min_score: MinScore | None = None,
+        iou_type: IouType = "bbox",
     ) -> None:
         if not 0 < iou_thr < 1:
             raise ValueError(f"`iou_thr` is {iou_thr}; pass an overlap between 0 and 1")
-        truth = Truth(targs)
+        truth = Truth(targs, iou_type=iou_type)
         preds = truth.aligned(preds)
         catalog = common_catalog([preds, targs])
         self.preds, self.targs, self.iou_thr = preds.with_catalog(catalog), targs.with_catalog(catalog), iou_thr
         self.mean_ap, self._scored_labels = truth.summarize(truth.match(preds)), truth.labels
-        self._truth = Truth(targs, ALL_DETS, np.unique(preds.columns.labels))
+        self._truth = Truth(targs, ALL_DETS, np.unique(preds.columns.labels), iou_type)
         self._labels, objects = self._truth.labels, targs.columns.labels[~targs.columns.crowd]
         self._names = [catalog.vocab[label] if catalog.vocab else str(label) for label in self._labels.tolist()]
         self._support = np.bincount(self._labels.searchsorted(objects), minlength=len(self._labels))
@@ -72,13 +78,14 @@ class DetectionReport(reports.ShownAsTable):
         views: ViewsLike = 1,
         iou_thr: float = 0.5,
         min_score: MinScore | None = None,
+        iou_type: IouType = "bbox",
         **kwargs: Any,
     ) -> Self:
         """Run the learner on `dl` or its loader `ds_idx`: plainly, or with the `views` and `kwargs` of `tta_wbf`."""
         preds, targs = learn.tta_wbf(ds_idx, dl, views=views, **kwargs)
         if targs is None:
             raise ValueError("the images have no labels to report on; pass `ds_idx=` or `dl=` for some that have")
-        return cls(preds, targs, iou_thr, min_score)
+        return cls(preds, targs, iou_thr, min_score, iou_type)
 
     @cached_property
     def best_threshold(self) -> float:
@@ -228,10 +235,11 @@ class DetectionReport(reports.ShownAsTable):
         show_panels(panels, ncols, figsize, 0, labels)
 
     def _summary(self) -> str:
+        kind = "mask " * (self._truth.iou_type == "segm")
         threshold = (
             f"{self.min_score:g}" if isinstance(self.min_score, int | float | np.floating) else "each class's threshold"
         )
         return (
-            f"mAP {self.mean_ap.map:.3f} on {len(self.targs):,} images; precision, recall and F1 are at an IoU of "
-            f"{self.iou_thr:g}, for scores from {threshold} up; best threshold {self.best_threshold:g}"
+            f"{kind}mAP {self.mean_ap.map:.3f} on {len(self.targs):,} images; precision, recall and F1 are at an "
+            f"IoU of {self.iou_thr:g}, for scores from {threshold} up; best threshold {self.best_threshold:g}"
         )

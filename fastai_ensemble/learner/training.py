@@ -97,14 +97,21 @@ class DetectionCallback(Callback):
         detector = self.detector
         if self.loss_func is model_loss and not detector.has_loss:
             raise ValueError(
-                f"{type(detector.model).__name__} gives no loss as torchvision's and transformers' detectors do; "
-                "to train it, pass `loss_func=`, a function of its output and the batch's boxes and labels"
+                f"{type(detector.model).__name__} {detector.why_no_loss()}; to train it, pass `loss_func=`, a function "
+                "of its output and the batch's boxes and labels"
             )
         if unmatched := detector.describe_unmatched():
             raise ValueError(f"{unmatched}. To train on them, give it a new head")
 
     def _computes_loss(self) -> bool:
-        return self.loss_func is model_loss and self.detector.has_loss and bool(self.yb)
+        if self.loss_func is not model_loss or not self.detector.has_loss or not self.yb:
+            return False
+        if self.detector.needs_masks and len(self.yb) < 3 and self.training:
+            raise ValueError(
+                f"{type(self.detector.core).__name__} trains on the objects' masks, and the batches have none; pass "
+                "`masks=True` to `DetectionDataLoaders.from_coco` or `from_yolo`"
+            )
+        return len(self.yb) > 2 or not self.detector.needs_masks
 
     def _sized(self, images: Tensor) -> Tensor:
         """The batch at a size that the model takes, with the learner's boxes to match."""
@@ -142,7 +149,8 @@ class DetectionCallback(Callback):
                 "`parallel_ctx` divides the images among the GPUs, but not the list of their targets, so each would "
                 "train on other images' boxes; use `distrib_ctx`"
             )
-        targets = batch_targets(images, self.yb[0], self.yb[1], self._class_table(images))
+        layers = self.yb[2] if self.detector.needs_masks else None
+        targets = batch_targets(images, self.yb[0], self.yb[1], self._class_table(images), layers)
         self.images, self.learn.xb = images, self.detector.loss_inputs(images, targets)
         if not self.training:
             self.contexts.enter_context(self.detector.validation_loss_mode())

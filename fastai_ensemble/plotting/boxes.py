@@ -21,6 +21,7 @@ from ..formats.images import open_upright
 from ..formats.paths import File
 from ..geometry import Size
 from .axes import Figsize, Style, add_legend, axes_grid, axes_or_new, class_colors, displayable
+from .instances import draw_masks, has_masks
 from .tags import draw_tags
 
 Backdrop = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | None
@@ -79,7 +80,12 @@ def draw_truth(ax: Axes, truth: Detections | None) -> list[tuple[str, Style]]:
     if truth is None:
         return []
     style: Style = {"color": "white", "linestyle": (0, (2, 2))}
-    draw_outlines(ax, truth[~truth.crowd], linewidth=1.2, **style)
+    objects = truth[~truth.crowd]
+    if has_masks(objects):
+        draw_masks(ax, objects, ["white"] * len(objects), fill=0)
+        style["linestyle"] = "-"
+    else:
+        draw_outlines(ax, objects, linewidth=1.2, **style)
     return [("truth", style | {"color": "0.5", "path_effects": []})]  # White would vanish on the page.
 
 
@@ -119,9 +125,13 @@ def draw_classes(
     """Draw boxes in their classes' `colors`, and return the legend that they need."""
     classes = dict(sorted(zip(found.columns.labels.tolist(), found.names)))
     is_crowded = len(found) > _FEW
-    for label in classes:
+    if has_masks(found):
+        draw_masks(ax, found, [colors[label] for label in found.columns.labels.tolist()], fill=0.35)
+    for label in () if has_masks(found) and is_crowded else classes:  # In a crowd, boxes would hide the masks.
         draw_outlines(ax, found[found.labels == label], colors[label], linewidth * (0.6 if len(found) > _MANY else 1))
-    if labels:  # In a crowd the names would hide the boxes, so they go to the legend.
+    if labels and not (
+        has_masks(found) and len(found) > _MANY
+    ):  # In a crowd the names would hide the boxes, so they go to the legend.
         scores = [""] * len(found) if found.scores is None else [f"{score:.2f}" for score in found.scores.tolist()]
         texts = scores if is_crowded else [f"{name} {score}".strip() for name, score in zip(found.names, scores)]
         draw_tags(ax, found.columns.boxes, texts, [colors[label] for label in found.columns.labels.tolist()])
@@ -146,12 +156,12 @@ def show_detections(
     title: str | None = None,
     labels: bool = True,
 ) -> Axes:
-    """Draw one image's boxes with their names and scores, coloured by class.
+    """Draw one image's boxes and any masks, with their names and scores, coloured by class.
 
     Args:
         found: The boxes.
         image: A file, PIL image, array or tensor to draw them on. By default, the one that they were found in.
-        truth: True boxes, drawn dashed in white.
+        truth: True boxes, drawn dashed in white; or their masks, outlined in white.
         min_score: Fainter boxes are left out.
         labels: Whether to write on the boxes. A label that would hide a better box's, or a small box, is left out.
     """

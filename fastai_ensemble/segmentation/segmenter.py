@@ -68,7 +68,7 @@ class Segmenter:
     def _main_head(self, output: object, images: Tensor) -> Tensor:
         """`[B, C, h, w]` scores, or classes in one channel."""
         fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", ())
-        if "pred_boxes" in fields or read_plain(output) is not None:
+        if "pred_boxes" in fields or read_plain(output, images) is not None:
             raise ValueError(f"the model's output is {describe(output)}, as a detector's is; call `tta_wbf`")
         head = scores = as_tensor(main_output(output))
         scores = scores[None] if len(images) == 1 and scores.shape[:1] != (1,) else scores

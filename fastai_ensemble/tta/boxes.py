@@ -7,6 +7,7 @@ import numpy as np
 from ..adapters.base import ImageBoxes
 from ..detections import Detections
 from ..detections.columns import join_columns
+from ..detections.masks import clip_masks
 from ..fusion import fuse
 from ..geometry import Size, map_boxes
 from .runner import ViewOutput
@@ -51,6 +52,8 @@ class BoxReducer:
         boxes = _clip(columns.boxes, regions[owners])
         order = np.lexsort((-columns.predicted_scores("the model's output"), owners))
         order = order[(boxes[order, 2:] > boxes[order, :2]).all(1)]  # What lay in the padding has no area left.
+        if columns.masks is not None:
+            columns = columns.with_masks(clip_masks(columns.masks, regions[owners]))
         columns = columns._replace(boxes=boxes).take(order)
         starts = np.searchsorted(owners[order], range(len(parts) + 1))
         pieces: dict[int, list[Detections]] = {}

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..detections import DetectionSet
+from ..detections.evaluation import IouType
 from ..fusion import fuse
 from ..fusion.options import OptionsBeyondWeights
 from ..plotting.axes import PALETTE, Figsize, axes_or_new
@@ -97,6 +98,7 @@ def view_budget(
     targs: DetectionSet,
     views: ViewsLike = None,
     max_dets: int | None = None,
+    iou_type: IouType = "bbox",
     **fusion: Unpack[OptionsBeyondWeights],
 ) -> ViewBudget:
     """Find the best views for each number of forward passes, by adding the one that gains most for its passes.
@@ -108,6 +110,7 @@ def view_budget(
         targs: The truth for the same images.
         views: The views of those sources, in their order. Those from `tta_preds` know their own.
         max_dets: As in `mean_ap`.
+        iou_type: `'segm'` scores the masks.
         fusion: Options of `fuse`, other than `weights`.
     """
     listed = as_sources(sources, targs)
@@ -116,8 +119,8 @@ def view_budget(
         raise ValueError(f"`views` has {len(views)} views for {len(listed)} sources; pass those that made them")
     if "weights" in fusion:
         raise TypeError("`weights` belong to one set of views; choose the views first, then tune their weights")
-    scorer, costs = Scorer(targs, max_dets=max_dets), list(map(mean_passes, views, listed))
-    tried = []
+    scorer, costs = Scorer(targs, max_dets=max_dets, iou_type=iou_type), list(map(mean_passes, views, listed))
+    listed, tried = scorer.trimmed(listed), []
 
     bar = iter(progress_bar(range(len(views) * (len(views) + 1) // 2), leave=False))
 

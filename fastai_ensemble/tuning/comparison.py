@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..detections import DetectionSet
 from ..detections.alignment import source_names
+from ..detections.evaluation import IouType
 from ..fusion import METHODS, FuseOptions, fuse
 from .scoring import Scorer, as_sources
 
@@ -28,6 +29,7 @@ def compare_fusion(
     n_resamples: int = 300,
     seed: int = 0,
     max_dets: int | None = None,
+    iou_type: IouType = "bbox",
 ) -> pd.DataFrame:
     """A table of each source alone and each fusion: mAP, AP50, AP75, the gain in mAP, and the milliseconds to fuse.
 
@@ -41,9 +43,10 @@ def compare_fusion(
         methods: Names of methods, or a dict from a row's name to arguments of `fuse`: `{'tuned': best.params}`.
         baseline: The source that gains are measured from. By default, the best.
         max_dets: As in `mean_ap`.
+        iou_type: `'segm'` scores the masks.
     """
     listed = as_sources(sources, targs)
-    scorer, rng = Scorer(targs, max_dets=max_dets), np.random.default_rng(seed)
+    scorer, rng = Scorer(targs, max_dets=max_dets, iou_type=iou_type), np.random.default_rng(seed)
     if baseline is not None and baseline not in range(len(listed)):
         raise ValueError(f"`baseline` is {baseline!r}; pass the position of one of the {len(listed)} sources")
     if not 20 <= n_resamples <= 100_000:

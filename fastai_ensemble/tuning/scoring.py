@@ -7,7 +7,7 @@ import numpy as np
 
 from ..detections import DetectionSet
 from ..detections.alignment import common_catalog, in_one_order
-from ..detections.evaluation import ANY_AREA, Truth, has_objects
+from ..detections.evaluation import ANY_AREA, IouType, Truth, has_objects
 from ..detections.outcomes import THRESHOLDS, f1_of
 
 METRICS = {"map": "mAP", "ap50": "AP50", "f1": "F1"}
@@ -41,10 +41,15 @@ class Scorer:
     """
 
     def __init__(
-        self, targs: DetectionSet, metric: Metric = "map", score_thr: float | None = None, max_dets: int | None = None
+        self,
+        targs: DetectionSet,
+        metric: Metric = "map",
+        score_thr: float | None = None,
+        max_dets: int | None = None,
+        iou_type: IouType = "bbox",
     ) -> None:
         check_metric(metric, score_thr)
-        self.truth, self.metric, self.score_thr = Truth(targs, max_dets), metric, score_thr
+        self.truth, self.metric, self.score_thr = Truth(targs, max_dets, iou_type=iou_type), metric, score_thr
         self.name = getattr(metric, "__name__", "score") if callable(metric) else metric
         self.thresholds = THRESHOLDS if metric == "f1" and score_thr is None else np.array([score_thr or 0])
         """Those that `on_subsets` scores at."""
@@ -54,6 +59,12 @@ class Scorer:
     def __call__(self, preds: DetectionSet) -> float:
         """The score on all the images, at the best of the `thresholds`."""
         return float(self.on_subsets(preds, [np.arange(len(preds))]).max())
+
+    def trimmed(self, sources: Iterable[DetectionSet]) -> list[DetectionSet]:
+        """`sources` without their masks, unless this scores those. Fusing them would be most of a trial's time."""
+        if callable(self.metric) or self.truth.iou_type == "segm":
+            return list(sources)
+        return [one.wrap(one.columns.with_masks(None), one.offsets, one.catalog, one.regions) for one in sources]
 
     def on_subsets(self, preds: DetectionSet, subsets: Sequence[np.ndarray]) -> np.ndarray:
         """`[subsets, thresholds]` scores on arrays of image positions, or NaN where those hold no object."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..detections import DetectionSet
+from ..detections.evaluation import IouType
 from ..fusion import fuse
 from .scoring import METRICS, Metric, Scorer, as_sources
 from .trials import TRIED_THRESHOLDS, Judge, Params, Trials
@@ -109,6 +110,7 @@ def tune_fusion(
     n_folds: int = 5,
     seed: int = 0,
     max_dets: int | None = None,
+    iou_type: IouType = "bbox",
 ) -> TunedFusion:
     """Search the fusion method, its settings and the source weights. Use it as `fuse(sources, **result.params)`.
 
@@ -124,9 +126,11 @@ def tune_fusion(
             and is the `min_score` of `params`.
         seed: The seed of the split into folds.
         max_dets: As in `mean_ap`.
+        iou_type: `'segm'` scores the masks.
     """
     listed = as_sources(sources, targs)
-    scorer, default = Scorer(targs, metric, score_thr, max_dets), {"method": "wbf", "weights": [1.0] * len(listed)}
+    scorer = Scorer(targs, metric, score_thr, max_dets, iou_type)
+    listed, default = scorer.trimmed(listed), {"method": "wbf", "weights": [1.0] * len(listed)}
     trials = Trials(lambda params: fuse(listed, **params), scorer, n_folds, seed)
     fitted, per_fold = trials.cross_validate(lambda judge: search_settings(judge, default, listed))
     judge = Judge(trials, n_folds)
