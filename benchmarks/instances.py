@@ -11,15 +11,16 @@ from PIL import Image
 
 from fastai_ensemble import Detections, DetectionSet, SingleView, Views, fuse, mean_ap
 
-THRESHOLDS = (0.4, 0.5, 0.6, 0.7)
+THRESHOLDS = (0.5, 0.6, 0.7)
 
 
 def mask_map(preds, targs):
     return 100 * mean_ap(preds, targs, iou_type="segm").map
 
 
-def for_supervision(found, is_compact):
+def for_supervision(found, is_compact=False):
     converted = found.to_supervision()
+    converted.class_id = converted.class_id.astype(np.int16)  # A wider type draws a warning in every call.
     if is_compact:
         converted.mask = sv.CompactMask.from_dense(converted.mask, converted.xyxy, found.size[::-1])
     return converted
@@ -33,14 +34,20 @@ def by_supervision(images, like, **options):
 
 def print_gains(learn):
     (plain, targs), (sources, _) = learn.get_preds(), learn.tta_preds()
-    images, base = [[one.to_supervision() for one in views] for views in zip(*sources)], mask_map(plain, targs)
+    pasted = [learn.tta_preds(views=one.view)[0][0] for one in sources]  # A lone view's are torchvision's own.
+    base = mask_map(plain, targs)
     own_view = next(one for one in sources if one.view == SingleView())
     rows = {
         "the plain view, with its masks placed as in TTA": own_view,
         "`tta_wbf()`": fuse(sources),
         "`tta_wbf(views=3)`": learn.tta_wbf(views=3)[0],
-        **{f"supervision, threshold {one}": by_supervision(images, targs, threshold=one) for one in THRESHOLDS},
     }
+    for name, own in (("torchvision's masks", pasted), ("our placed masks", sources)):
+        images = [[*map(for_supervision, views)] for views in zip(*own)]
+        tried = {one: by_supervision(images, targs, threshold=one) for one in THRESHOLDS}
+        best = max(tried, key=lambda one: mask_map(tried[one], targs))
+        rows[f"supervision on {name}, at its default threshold"] = tried[0.5]
+        rows[f"the same at its best, {best}"] = tried[best]
     print_header("", "mask mAP", "gain")
     print_row("`get_preds`, which pastes as torchvision does", f"{base:.2f}", "")
     for name, preds in rows.items():

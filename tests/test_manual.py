@@ -25,7 +25,15 @@ def write_coco(folder, truth):
     rows = zip(truth.image_of_each_box().tolist(), truth.columns.labels.tolist(), truth.columns.xywh().tolist())
     document = {
         "images": [{"id": image, "file_name": file.name} for image, file in enumerate(truth.items)],
-        "annotations": [{"image_id": image, "category_id": label, "bbox": box} for image, label, box in rows],
+        "annotations": [
+            {
+                "image_id": image,
+                "category_id": label,
+                "bbox": [x, y, w, h],
+                "segmentation": [[x, y, x + w, y, x, y + h]],
+            }
+            for image, label, (x, y, w, h) in rows
+        ],
         "categories": [{"id": label, "name": name} for label, name in enumerate(truth.vocab) if label],
     }
     (folder / "instances.json").write_text(json.dumps(document))
@@ -136,6 +144,7 @@ def test_public_names_are_documented_and_shadow_none_of_fastais(capsys):
         *(getattr(fastai_ensemble, name) for name in fastai_ensemble.__all__),
         learner.tta_wbf,
         learner.tta_preds,
+        learner.tta_masks,
     ]:
         fastai.vision.all.doc(public)
         assert inspect.getdoc(public).splitlines()[0] in capsys.readouterr().out

@@ -13,7 +13,7 @@ from ..geometry import Size, map_boxes, stretch
 
 _FAINT = 5
 """Of 255. The crop of a soft mask ends where it falls below this."""
-_MAX_STRIDE, _SUREST_LOGIT = 4, 64
+_MAX_STRIDE, _SUREST_LOGIT = 4, 1e4
 _NOT_CARRIED = {
     **dict.fromkeys(("keypoints", "kpts", "landmarks", "pred_keypoints"), "keypoints"),
     **dict.fromkeys(("obb", "rboxes", "rotated_boxes", "angles", "angle", "xywhr", "xyxyxyxy"), "rotated boxes"),

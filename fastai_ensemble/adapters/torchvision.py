@@ -24,6 +24,9 @@ from .sizing import Sizing
 from .spec import UNNORMALISED, InputSpec, InvalidOutput
 
 _PATCHES = "mask_patches"
+_MASK_SHIFT = 0.25
+"""A mask lies half a pixel past its box, since the pooling takes a pixel's corner for its centre. Resizing the true
+masks in training, by the nearest pixel, takes up to all of that back."""
 
 
 class _Flagged(NamedTuple):
@@ -50,8 +53,8 @@ def _withhold_masks(_: nn.Module, __: object, output: Any) -> None:
 
 def _placed(patches: Tensor, boxes: np.ndarray, is_exact: bool) -> np.ndarray:
     """`[N, 1, M, M]` probabilities for `[N, 4]` boxes, where the model learned them or else where it pastes them."""
-    if is_exact:  # Its pooling takes a pixel's corner for its centre.
-        return from_patches(as_bytes(patches[:, 0]), boxes + 0.5)
+    if is_exact:
+        return from_patches(as_bytes(patches[:, 0]), boxes + _MASK_SHIFT)
     margins = np.tile(boxes[:, 2:] - boxes[:, :2], 2) * [-1, -1, 1, 1] / patches.shape[-1]
     return from_patches(
         as_bytes(F.pad(patches[:, 0], (1, 1, 1, 1))), np.trunc(boxes + margins) + np.array([0, 0, 1, 1])

@@ -163,7 +163,7 @@ class GetMasks(GetBoxes):
 
 
 class AnnotatedColumn(TfmdLists):
-    """A data set's boxes, names or masks. Its empty copy, which is all that an export holds of it, has no annotations."""
+    """A data set's boxes, names or masks. Its empty copy, which is all that an export holds, has no annotations."""
 
     def new_empty(self) -> TfmdLists:
         empty = super().new_empty()
