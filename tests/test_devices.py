@@ -8,12 +8,29 @@ import pytest
 import torch
 from crowds import rows_of
 from detectors import FAMILIES, detr, faster_rcnn, fcos
-from fastai.vision.all import Callback, Learner, Normalize, Resize, aug_transforms, imagenet_stats, load_learner
+from fastai.vision.all import (
+    Callback,
+    DiceLoss,
+    Flip,
+    Learner,
+    Normalize,
+    Resize,
+    TensorImage,
+    TensorMask,
+    Transform,
+    aug_transforms,
+    imagenet_stats,
+    load_learner,
+)
+from painted import painted_learner, write_pairs
 from pretend import PretendDevices
 from scenes import SCENES, Reader, assert_finds, block_dls, plain_learner
 from segmenters import KINDS, echo_learner, random_case
+from shapes import MaskReader, assert_finds_ells, ell_loaders
 from test_detection_learner import coco_dls
+from test_instance_models import rcnn
 from test_mask_block import CODES, MASK, loaders
+from test_yolo import noise, yolo
 
 from fastai_ensemble import (
     ClassMaskBlock,
@@ -21,6 +38,7 @@ from fastai_ensemble import (
     MeanDice,
     SegmentationLoss,
     SegmentationReport,
+    SingleView,
     Views,
     WBFCallback,
     detection_learner,
@@ -50,6 +68,11 @@ def device(request):
 def pretend():
     with PretendDevices() as mode:
         yield mode
+
+
+class PadBatch(Transform):
+    def encodes(self, batch: TensorImage | TensorMask):
+        return torch.nn.functional.pad(batch, (5, 0, 0, 3))
 
 
 def on(device, *values):
@@ -207,6 +230,34 @@ def test_the_metrics_wait_for_the_device_only_at_the_end(pretend, options):
         learn.validate()
         counts.append(pretend.syncs_of("fastai_ensemble"))
     assert 0 < counts[0] == counts[1] <= 4
+
+
+def test_masks_are_those_of_the_cpu(tmp_path, device):
+    learn = painted_learner(write_pairs(tmp_path), item_tfms=Resize(80, "pad"), batch_tfms=PadBatch(), loss=DiceLoss())
+    views = [*Views("hv", (1, 1.2), rot90=True)[::3], SingleView(tile=64)]
+    expected, _ = learn.tta_masks(views=views, probs=True)
+    learn.dls.to(device)
+    preds, targs = learn.tta_masks(views=views, probs=True)
+    assert learn.model.colours.device == device and seg_scores(preds, targs)["mean_iou"] > 0.9
+    torch.testing.assert_close(preds.probs, expected.probs, atol=1e-3, rtol=0)
+
+
+def test_objects_masks_are_read_and_trained_on(tmp_path, device):
+    dls = ell_loaders(tmp_path, device=device, splitter=lambda _: ([0, 1, 2], [0, 1, 2]), batch_tfms=Flip())
+    learn = detection_learner(dls, rcnn(), metrics=MeanAP(iou_type="segm"))
+    learn.fit(1)
+    assert np.isfinite(learn.recorder.values).all() and learn.tta_wbf(views=2)[0][0].masks.shape[1:] == (250, 400)
+    assert_finds_ells(detection_learner(dls, MaskReader()).tta_wbf(views=2)[0])
+
+
+@pytest.mark.parametrize(("config", "end2end"), [("yolo11n-seg.yaml", False), ("yolo26n-seg.yaml", True)])
+def test_a_yolos_boxes_and_masks_are_those_of_the_cpu(device, config, end2end):
+    learn, image = detection_learner(None, yolo(config, end2end=end2end)), noise((128, 96))
+    learn.dls.to(torch.device("cpu"))
+    expected = learn.predict(image)
+    learn.dls.to(device)
+    found = learn.predict(image)
+    assert int(found.masks.sum()) == pytest.approx(int(expected.masks.sum()), rel=0.05) and found.masks.any()
 
 
 @needs_cuda

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 from detectors import detr, faster_rcnn
 from fastai.vision.all import (
+    CropPad,
     Dihedral,
     PILImage,
     RandomResizedCrop,
@@ -45,6 +46,8 @@ LOADERS = {
     "pad": {"item_tfms": Resize(320, "pad")},
     "squish": {"item_tfms": Resize((200, 260), "squish")},
     "shorter": {"item_tfms": ResizeShorter(300)},
+    "crop and pad": {"item_tfms": CropPad(260)},
+    "resized crop": {"item_tfms": RandomResizedCrop(200, 0.5)},
     "presized": {"item_tfms": RandomResizedCrop(300), "batch_tfms": aug_transforms(size=240)},
 }
 TILES = [SingleView(tile=128), SingleView("h", tile=(100, 160), overlap=0.1), SingleView("v", 0.8, True, 170)]
@@ -132,7 +135,7 @@ def rcnn(kind=MaskRCNN, **options):
     else:
         own = {"keypoint_roi_pool": pool, "keypoint_head": torch.nn.Conv2d(width, 512, 1)}
     sizes = {"min_size": 125, "max_size": 400, "box_detections_per_img": 5, "box_batch_size_per_image": 16}
-    return kind(parts.backbone, **heads, **shared, **own, **sizes | options)
+    return kind(parts.backbone, **heads, **shared, **own | sizes | options)
 
 
 def test_a_mask_rcnn_gives_its_own_masks_without_pasting_them(monkeypatch):
@@ -179,6 +182,22 @@ def test_a_mask_rcnn_trains_on_masks_that_moved_with_their_images(tmp_path, load
                 assert iou(mask, image[3 - label] > 0.5) > 0.93
                 n_large += 1
     assert n_large > 3
+
+
+@pytest.mark.parametrize("tfm", [RandomResizedCrop(100), RandomResizedCrop((224, 160)), CropPad(300)])
+def test_a_validation_batchs_boxes_hold_its_masks(tmp_path, tfm):
+    images, boxes, labels, layers = ell_loaders(tmp_path, item_tfms=tfm).valid.one_batch()
+    extent = torch.tensor([images.shape[-1], images.shape[-2]] * 2)
+    for image, row in labels.nonzero().tolist():
+        ys, xs = torch.Tensor(layers[image] == row + 1).any(0).nonzero().T
+        own = ((torch.Tensor(boxes[image, row]) + 1) / 2 * extent).tolist()
+        assert own == pytest.approx([int(edge) for edge in (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1)], abs=1.5)
+    assert labels.count_nonzero() == 3
+
+
+def test_a_mask_head_with_too_few_classes_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="MaskRCNNPredictor"):
+        detection_learner(ell_loaders(tmp_path), rcnn(mask_predictor=MaskRCNNPredictor(8, 8, 2)))
 
 
 def test_masks_that_overlap_both_keep_their_pixels_and_a_crowd_has_none(tmp_path):

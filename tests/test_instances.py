@@ -134,6 +134,8 @@ def test_sources_without_masks_move_the_box_and_the_mask_goes_with_it():
     )
     fused = fuse([plain, masked])
     assert fused.boxes[0].tolist() == [22, 10, 72, 50] and np.array_equal(fused.masks[0], ell(SIZE, (22, 10, 72, 50)))
+    surer = Detections([[24, 10, 74, 50]], [1], [1])
+    assert np.array_equal(fuse([surer, masked], "nms").masks[0], ell(SIZE, (24, 10, 74, 50)))
     assert not fused.masks[1].any() and fuse([plain, masked], weights=[1, 0]).masks is None
 
 
@@ -178,7 +180,17 @@ def test_memory_goes_by_the_objects_area_and_not_by_the_images(tmp_path):
     assert score > 0.999 and len(fused[0]) == 1000 and peak < size[0] * size[1] / 2
 
 
-@pytest.mark.parametrize("encode", [as_rle, as_plain_rle, as_polygon, lambda _, box: outline(*box)])
+@pytest.mark.parametrize(
+    "encode",
+    [
+        as_rle,
+        as_plain_rle,
+        as_polygon,
+        lambda _, box: outline(*box),
+        lambda _, box: np.reshape(outline(*box), (-1, 2)).tolist(),
+        lambda *own: [as_rle(*own)],
+    ],
+)
 def test_coco_masks_are_read_in_every_form(tmp_path, encode):
     for truth, (size, boxes) in zip(truth_of(ell_loaders(tmp_path, document=ell_document(encode=encode))), ELLS):
         assert np.array_equal(truth.masks, np.reshape([ell(size, box) for box in boxes.values()], (-1, *size[::-1])))
@@ -199,6 +211,20 @@ def test_a_bad_segmentation_is_named(tmp_path, segmentation, message):
     document = ell_document()
     document["annotations"][1]["segmentation"] = segmentation
     with pytest.raises(ValueError, match=message):
+        ell_loaders(tmp_path, document=document)
+
+
+def test_a_box_comes_from_its_mask_and_masks_that_miss_their_boxes_are_told_of(tmp_path):
+    document, expected = ell_document(encode=as_polygon), truth_of(ell_loaders(tmp_path))
+    first, second, _ = document["annotations"]
+    del first["bbox"]
+    second["bbox"] = [0, 0, 0, 0]
+    assert truth_of(ell_loaders(tmp_path, document=document)) == expected
+    document = ell_document(encode=lambda size, box: [np.divide(outline(*box), size * 6).tolist()])
+    with pytest.raises(ValueError, match="in pixels"):
+        ell_loaders(tmp_path, document=document)
+    document["annotations"][:2] = first, second
+    with pytest.warns(UserWarning, match=r"annotations\[2\]"):
         ell_loaders(tmp_path, document=document)
 
 

@@ -30,10 +30,12 @@ from fastai.vision.all import (
     ToTensor,
     Transform,
 )
+from fastai.vision.augment import aug_transforms, dihedral_mat, flip_mat
 from PIL import Image
 from scenes import SCENES, block_dls, plain_learner, write_scenes
 from test_detection_learner import coco_dls, inputs_of
 
+from fastai_ensemble._native.threads import run_between_passes
 from fastai_ensemble.data import internals
 from fastai_ensemble.data.contents import FILE_OPENERS
 from fastai_ensemble.segmentation.block import PILClassMask, TensorClassMask
@@ -131,6 +133,20 @@ def test_fastai_resizing_transforms_tell_their_size_and_zoom(tfm):
     zoom, size = internals.resizing_of(tfm, (200, 120))
     lit = result.as_subclass(torch.Tensor)[0] / 255
     assert size == (lit.shape[1], lit.shape[0]) and float(lit.sum()) == pytest.approx(400 * zoom[0] * zoom[1], rel=0.25)
+
+
+def test_fastai_merges_flips_into_aff_fs():
+    merged, *_ = aug_transforms(flip_vert=True)
+    assert dihedral_mat in [one.func for one in merged.aff_fs] and Flip().aff_fs[0].func is flip_mat
+
+
+def test_torchs_openmp_threads_run_jobs_and_hand_on_their_errors(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    done = []
+    run_between_passes(done.append, range(50))
+    assert sorted(done) == list(range(50))
+    with pytest.raises(ZeroDivisionError):
+        run_between_passes(lambda job: 1 / job, range(-3, 3))
 
 
 def test_fastai_keeps_callbacks_as_attributes_and_the_precision_in_amp_mode(dls):

@@ -64,6 +64,8 @@ def data(tmp_path_factory):
     truth.save(folder / "small/boxes.csv")
     write_scenes(folder / "small/yolo/train", 4).save_yolo(folder / "small/yolo/train/labels")
     (folder / "small/yolo/data.yaml").write_text("train: train/images")
+    write_coco(folder / "small/nuclei", write_scenes(folder / "small/nuclei", 10))
+    (folder / "small/nuclei/instances.json").rename(folder / "small/nuclei/instances_train.json")
     write_voc(folder / "bccd", write_scenes(folder / "bccd", 25))
     detr(CODES[1:4]).save_pretrained(folder / "detr")
     for name in ("camvid", "bccd", "detr"):

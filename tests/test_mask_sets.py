@@ -188,12 +188,19 @@ def test_an_ensemble_of_one_channel_and_two(files):
     assert np.array_equal(ensemble_masks([one, two], files)[0][1], TRUTHS[1] == 1)
 
 
+def test_classes_that_the_truth_lacks_count_as_its_background(files, tmp_path):
+    binary = write_pairs(tmp_path, store=lambda mask: Image.fromarray((mask == 1) * np.uint8(255)))
+    first = painted_learner(binary, NearestColour(finish=redness), ClassMaskBlock(CODES[:2]))
+    preds, targs = ensemble_masks([first, painted_learner(files)], dl=first.dls.valid)
+    assert (preds.codes, targs.codes) == (CODES, CODES[:2]) and seg_scores(preds, targs)["mean_iou"] == 1
+
+
 def test_folds_are_not_scored_on_each_others_training_images(files):
     folds = [painted_learner(files[:2], train=files[2:]), painted_learner(files[2:], train=files[:2])]
     with pytest.raises(ValueError, match=r"items=.*tta_masks"):
         ensemble_masks(folds)
     (first, first_truth), (second, second_truth) = (fold.tta_masks() for fold in folds)
-    assert seg_scores(first + second, second_truth + first_truth)["mean_iou"] == 1
+    assert seg_scores(sum([first, second]), second_truth + first_truth)["mean_iou"] == 1
 
 
 def test_an_image_that_one_learner_fails_on_is_left_out_for_all(files):

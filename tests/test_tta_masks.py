@@ -1,8 +1,10 @@
 """`tta_masks`: its geometry, its oracles, and the outputs that it reads."""
 
+import random
 import tracemalloc
 from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -17,17 +19,20 @@ from fastai.vision.all import (
     DataLoaders,
     Dihedral,
     FlipItem,
+    ImageBlock,
     IntToFloatTensor,
     ItemTransform,
     Learner,
     MaskBlock,
     Normalize,
     PILImage,
+    PILImageBW,
     PILMask,
     RandomCrop,
     RandomResizedCrop,
     RatioResize,
     Resize,
+    TensorImageBW,
     Transform,
     aug_transforms,
     imagenet_stats,
@@ -124,6 +129,78 @@ def test_a_perfect_model_gets_its_masks_back_from_every_view_and_loader(files, l
 def test_without_resampling_every_pixel_is_right(files, loader, views):
     preds, _ = painted_learner(files, NearestColour(stride=8), **LOADERS[loader]).tta_masks(views=views)
     assert all(np.array_equal(found, truth) for found, truth in zip(preds, TRUTHS, strict=True))
+
+
+class Wrapped(ItemTransform):
+    """As albumentations is wrapped, and then the mask's values or type changed."""
+
+    def __init__(self, move, recode=lambda mask: mask):
+        self.move, self.recode = move, recode
+
+    def encodes(self, pair):
+        state = random.random()
+        image, mask = (np.ascontiguousarray(self.move(np.array(part), state)) for part in pair)
+        return PILImage.create(image), PILMask.create(self.recode(mask))
+
+
+def resized(pixels, size):
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+def letterbox(pixels, mode, share=0.5):
+    zoom = 256 / max(pixels.shape[:2])
+    pixels = resized(pixels, (round(pixels.shape[1] * zoom), round(pixels.shape[0] * zoom)))
+    margins = [(int((256 - side) * share), 256 - side - int((256 - side) * share)) for side in pixels.shape[:2]]
+    return np.pad(pixels, margins + [(0, 0)] * (pixels.ndim - 2), mode)
+
+
+MOVES = {
+    "none": lambda pixels, _: pixels,
+    "resize": lambda pixels, _: resized(pixels, (300, 170)),
+    "random flip": lambda pixels, state: pixels[:, ::-1] if state < 0.5 else pixels,
+    "transpose": lambda pixels, _: resized(pixels, (260, 200)).swapaxes(0, 1),
+    "mirrored letterbox": lambda pixels, _: letterbox(pixels, "reflect"),
+    "corner letterbox": lambda pixels, _: letterbox(pixels, "constant", 0),
+    "centre crop": lambda pixels, _: pixels[(len(pixels) - 60) // 2 :, (pixels.shape[1] - 60) // 2 :][:60, :60],
+}
+RECODES = {
+    "as it is": lambda mask: mask,
+    "cast": lambda mask: mask.astype(np.uint8),
+    "merged": lambda mask: np.where(mask == 2, 0, mask).astype(mask.dtype),
+    "shifted": lambda mask: mask + 1,
+    "binary": lambda mask: (mask > 0).astype(np.uint8),
+    "table": lambda mask: np.array([3, 2, 1, 0], np.uint8)[mask],
+}
+
+
+@pytest.mark.parametrize("recode", RECODES)
+@pytest.mark.parametrize("move", MOVES)
+def test_one_transform_that_moves_both_and_changes_the_masks_values(tmp_path, move, recode):
+    sizes = [*SIZES[:3], (400, 64)]
+    learn = painted_learner(write_pairs(tmp_path, sizes), bs=1, item_tfms=Wrapped(MOVES[move], RECODES[recode]))
+    for found, given, (index, size) in zip(*learn.tta_masks(views=2), enumerate(sizes), strict=True):
+        assert np.array_equal(given, RECODES[recode](mask_of(size, index)))
+        assert_same_but_for_edges(found, mask_of(size, index))
+
+
+def test_a_transform_that_slants_is_refused(files):
+    slant = Wrapped(lambda pixels, _: np.array(Image.fromarray(pixels).rotate(20)))
+    with pytest.raises(ValueError, match="split_idx = 0"):
+        painted_learner(files, bs=1, item_tfms=slant).tta_masks()
+
+
+def test_masks_that_are_read_as_images_or_resized_as_tensors(tmp_path):
+    class ResizeMask(Transform):
+        order = 10
+
+        def encodes(self, mask: TensorImageBW):
+            return F.interpolate(mask[None], (20, 30))[0]
+
+    files = write_pairs(tmp_path, store=lambda mask: Image.fromarray((mask == 1) * np.uint8(255)))
+    for tfms in ([], [Resize((20, 30), "squish"), ResizeMask()]):
+        model, block = NearestColour(finish=redness), ImageBlock(PILImageBW)
+        _, targs = painted_learner(files, model, block, loss=BCEWithLogitsLossFlat(), item_tfms=tfms).tta_masks()
+        assert all(np.array_equal(given, truth == 1) for given, truth in zip(targs, TRUTHS))
 
 
 class OneSize(NearestColour):
@@ -354,6 +431,9 @@ def test_void_is_never_predicted(files):
 def test_a_background_that_only_the_metrics_leave_out_is_predicted(files):
     preds, targs = painted_learner(files, metrics=MeanIoU(void="background")).tta_masks()
     assert np.array_equal(preds[0], TRUTHS[0]) and 0 in targs.classes.void
+    assert np.array_equal(
+        painted_learner(files, block=MaskBlock(), metrics=MeanIoU(void=0)).tta_masks()[0][0], TRUTHS[0]
+    )
 
 
 @pytest.mark.parametrize(

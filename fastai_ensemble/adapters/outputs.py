@@ -14,7 +14,7 @@ from ..detections.vocab import common_vocab
 from ..geometry import Size
 from .instances import nan_flags, read_planes, warn_of_lost_keys
 
-_KEYS = ("boxes", "scores", "labels")
+_KEYS, _MASK_KEYS = ("boxes", "scores", "labels"), (MASKS, "mask", "pred_masks")
 
 
 class BatchBoxes(NamedTuple):
@@ -54,15 +54,16 @@ def from_rows(rows: Tensor) -> BatchBoxes:
     return BatchBoxes(picked[:, :4], picked[:, 4], picked[:, 5], kept.sum(1).tolist())
 
 
-def _masks_in(records: Sequence[Mapping[str, Any]], size: Size) -> tuple[np.ndarray, Tensor]:
+def _masks_in(records: Sequence[Mapping[str, Any]], key: str, size: Size) -> tuple[np.ndarray, Tensor]:
     """The masks of records that have boxes, and a number for each that is 0, or NaN where the mask holds any."""
     masks, spoiled = [np.zeros(0, MASK)], [torch.zeros(0)]
     for record in records:
-        own = record.get(MASKS)
+        own = record.get(key)
         if own is None or len(own) != len(record["boxes"]):
             raise ValueError("the model gives masks, but not one for each of its boxes")
         if isinstance(own, np.ndarray) and own.dtype == MASK:
-            masks, spoiled = [*masks, own], [*spoiled, torch.zeros(len(own))]
+            masks.append(own)
+            spoiled.append(torch.zeros(len(own)))
             continue
         planes = torch.stack([*map(torch.as_tensor, own)]) if isinstance(own, list | tuple) else torch.as_tensor(own)
         masks.append(read_planes(planes, size))
@@ -90,8 +91,8 @@ def _from_records(records: Sequence[Mapping[str, Any]], size: Size) -> BatchBoxe
     counts = [len(record["boxes"]) for record in records]
     fields, scores = checks.as_fields(fields, sum(counts)), joined("scores")
     warn_of_lost_keys(records[0] if records else ())
-    if any(record.get(MASKS) is not None for record in records):
-        fields[MASKS], spoiled = _masks_in(filled, size)
+    if key := next((key for key in _MASK_KEYS if any(record.get(key) is not None for record in records)), None):
+        fields[MASKS], spoiled = _masks_in(filled, key, size)
         scores = scores.cpu() + spoiled
     return BatchBoxes(joined("boxes"), scores, joined("labels"), counts, fields)
 

@@ -177,6 +177,14 @@ class TorchvisionDetector(Detector):
     def needs_masks(self) -> bool:
         return self._has_head("mask_predictor")
 
+    def before_training(self) -> None:
+        last = getattr(self.core.roi_heads.mask_predictor, "mask_fcn_logits", None) if self.needs_masks else None
+        if getattr(last, "out_channels", math.inf) < self.n_classes():
+            raise ValueError(
+                f"the model's `box_predictor` has {self.n_classes()} classes, and its `mask_predictor` fewer; replace "
+                f"that too, with a `MaskRCNNPredictor` of {self.n_classes()}"
+            )
+
     def why_no_loss(self) -> str:
         if self._has_head("keypoint_predictor"):
             return "needs keypoints for its loss, which these loaders cannot carry"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastai.torch_core import TensorImage
 from fastai.vision import augment
-from fastai.vision.core import PILImage
+from fastai.vision.core import PILImage, PointScaler
 from fasttransform import Transform
 from PIL import Image
 
@@ -14,7 +14,7 @@ from ..adapters import InputSpec
 from .contents import opens_files
 from .internals import Loader, is_training_only, transforms_of, unsharded, with_transforms
 from .source import LoaderSource
-from .transforms import DefaultSize, ResizeForModel, ResizeShorter, stretch_samples
+from .transforms import BoxResizedCrop, DefaultSize, ResizeForModel, ResizeShorter, stretch_samples
 
 _TRIAL_SIZES, _LARGE_TRIAL = [(97, 61), (53, 89)], (1700, 1500)
 
@@ -28,12 +28,18 @@ class Fitted(NamedTuple):
     """Whether the loader now gives each image the model's size."""
 
 
-def without_reflection(tfm: Transform) -> Transform:
-    """`tfm`, padding with black if it padded by reflection, as fastai's do by default: that paints unboxed objects."""
+def fit_for_boxes(tfm: Transform) -> Transform:
+    """`tfm`, or a mended copy where fastai's own would misplace boxes, or by reflection paint objects without any."""
     pads = isinstance(tfm, augment.Resize | augment.CropPad | augment.AffineCoordTfm)
     if pads and tfm.pad_mode == augment.PadMode.Reflection:
         tfm = copy.copy(tfm)
         tfm.pad_mode = augment.PadMode.Zeros
+    if isinstance(tfm, augment.CropPad) and tfm.order < PointScaler.order:  # It takes boxes to be scaled already.
+        tfm = copy.copy(tfm)
+        tfm.order = PointScaler.order
+    if type(tfm) is augment.RandomResizedCrop:
+        tfm = copy.copy(tfm)
+        tfm.__class__ = BoxResizedCrop
     return tfm
 
 
@@ -72,7 +78,7 @@ def _with_size_of(training: Loader, item_tfms: list[Transform]) -> list[Transfor
     """Where these choose no size, and those of `training` do, that size."""
     if not any(isinstance(tfm, DefaultSize) for tfm in item_tfms):
         return item_tfms
-    resizers = (augment.Resize, augment.RandomResizedCrop, augment.RatioResize, ResizeShorter)
+    resizers = (augment.Resize, augment.RandomResizedCrop, BoxResizedCrop, augment.RatioResize, ResizeShorter)
     chosen = [tfm for tfm in _own_item_tfms(training) if type(tfm) in resizers and not is_training_only(tfm)]
     others = [tfm for tfm in item_tfms if not isinstance(tfm, DefaultSize)]
     return sorted(others + chosen, key=lambda tfm: tfm.order) if chosen else item_tfms
@@ -110,6 +116,6 @@ def fit_loader(loader: Loader, spec: InputSpec, training: Loader, is_padded: boo
     collating, batch_tfms = transforms_of(inner, "before_batch"), transforms_of(inner, "after_batch")
     if any(isinstance(tfm, augment.AffineCoordTfm) and tfm.size is not None for tfm in batch_tfms):
         collating = [Transform(stretch_samples), *collating]
-    item_tfms, batch_tfms = ([without_reflection(tfm) for tfm in tfms] for tfms in (item_tfms, batch_tfms))
+    item_tfms, batch_tfms = ([fit_for_boxes(tfm) for tfm in tfms] for tfms in (item_tfms, batch_tfms))
     fitted = with_transforms(loader, after_item=item_tfms, before_batch=collating, after_batch=batch_tfms)
     return Fitted(fitted, spec, is_resized)

@@ -32,7 +32,7 @@ from ..formats.table_columns import Column, Stated
 from ..formats.voc import read_voc
 from ..formats.yolo import read_yolo
 from .annotations import as_set, check_truth, warn_of_twins
-from .fitting import without_reflection
+from .fitting import fit_for_boxes
 from .frames import header_of, in_upright_frame
 from .internals import cast_targets
 from .reading import ReadImage, usual_ranges
@@ -144,8 +144,8 @@ class DetectionDataLoaders(DataLoaders):
             n_inp=1,
             get_y=[GetBoxes(annotations), GetNames(annotations), *[GetMasks(annotations)] * has_masks],
             splitter=lambda _: (train or valid, valid, *test),  # fastai sets its transforms up on a training image.
-            item_tfms=DefaultSize() if item_tfms is None else L(item_tfms).map(without_reflection),
-            batch_tfms=L(batch_tfms).map(without_reflection),
+            item_tfms=DefaultSize() if item_tfms is None else L(item_tfms).map(fit_for_boxes),
+            batch_tfms=L(batch_tfms).map(fit_for_boxes),
         )
         options = {"before_batch": pad_samples, "drop_last": len(train) >= bs, **kwargs}
         dls = block.dataloaders(files, bs=bs, **options)

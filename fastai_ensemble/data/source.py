@@ -41,7 +41,10 @@ def _split_sample(sample: object) -> tuple[RawImage, list[object]]:
     if isinstance(image, np.ndarray):  # As collating would.
         image = torch.tensor(np.ascontiguousarray(image))
     if not isinstance(image, Image.Image | Tensor):
-        raise TypeError(f"the data set gives a {type(image).__name__} where a PIL image or a tensor is expected")
+        raise TypeError(
+            f"the data set gives a {type(image).__name__} where a PIL image or a tensor is expected. For a plain torch "
+            "`Dataset`, pass a loader of it as `dl=`, or tensors as `items=`"
+        )
     return in_own_mode(image) if isinstance(image, PILBase) else image, target
 
 

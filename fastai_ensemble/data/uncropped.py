@@ -16,6 +16,7 @@ from torch import Tensor
 from ..geometry import affine, map_boxes, stretch
 from ..tta import MappedImage, RawImage, size_of
 from .internals import VALIDATION, Resizing, is_training_only, resizing_of
+from .mask_probe import as_planes
 from .probes import Probe
 from .transforms import DefaultSize, MaskBookkeeping, ResizeForModel, ResizeShorter
 
@@ -51,20 +52,13 @@ def _keeps_colours(tfm: Transform, like: RawImage, probe: Probe, boxes_are_scale
         trial = torch.zeros_like(like) + (channels / 255 if like.is_floating_point() else channels).to(like)
     else:
         trial = Image.fromarray(ramp).convert(like.mode)
-    before = _as_planes(trial)
+    before = as_planes(trial).astype(float)
     result, matrix = probe(tfm, retain_type(trial, like), boxes_are_scaled)
-    after = _as_planes(result)
+    after = as_planes(result)
     x1, y1, x2, y2 = map_boxes(np.array([[0, 0, width, height]]), matrix)[0].clip(0, size_of(result) * 2)
     xs, y = (x1 + np.array([0.4, 0.5, 0.6]) * (x2 - x1)).astype(int), int((y1 + y2) / 2)
     own_xs = (np.linalg.inv(matrix) @ [xs, [y] * 3, [1] * 3])[0].astype(int).clip(0, width - 1)
     return len(before) == len(after) and np.allclose(after[:, y, xs], before[:, 0, own_xs], rtol=0.05)
-
-
-def _as_planes(image: RawImage) -> np.ndarray:
-    """A `[C, H, W]` copy of an image, or of the first in a batch."""
-    if isinstance(image, Tensor):
-        return image.as_subclass(Tensor).reshape(-1, *image.shape[-3:])[0].float().cpu().numpy().copy()
-    return np.atleast_3d(np.array(image, float)).transpose(2, 0, 1)
 
 
 def _apply_users(

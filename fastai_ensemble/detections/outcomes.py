@@ -40,6 +40,12 @@ class Outcomes(NamedTuple):
         return next((one for one in shortest if low < np.float32(one) <= high), high)
 
 
+def middle_of_best(scores: np.ndarray) -> int:
+    """The position of the highest of `scores`; of several, the middle one, which is the safest threshold."""
+    best = np.flatnonzero(scores >= scores.max() - 1e-12)
+    return int(best[len(best) // 2])
+
+
 def share(part: np.ndarray, whole: np.ndarray | int) -> np.ndarray:
     """NaN where `whole` is 0."""
     return np.where(whole > 0, part / np.maximum(whole, 1), math.nan)

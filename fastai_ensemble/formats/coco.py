@@ -1,5 +1,6 @@
 """Reading a COCO annotation file."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -10,9 +11,12 @@ from msgspec import Struct
 
 from .annotations import AnnotationFile, as_stated_size
 from .boxes import Place, around_turned, first_invalid, to_corners
-from .coco_masks import Segmentation, as_segmentation
+from .coco_masks import Segmentation, as_segmentation, box_of
 from .folders import ImageFolder
 from .json_files import Id, id_key, naming, read_json
+
+_LEAST_SHARE, _MOST_ASTRAY = 0.05, 1 / 3
+"""A mask must span this share of its box. Real sets have a few that do not."""
 
 
 # There are millions of these records, and none is in a cycle, so the garbage collector need not know of them.
@@ -36,6 +40,7 @@ class Annotation(Boxed, gc=False):
 
 
 class MaskedAnnotation(Annotation, gc=False):
+    bbox: tuple[float, float, float, float] | None = None  # type: ignore[assignment]
     segmentation: Any = None
 
 
@@ -101,11 +106,35 @@ def boxes_of(records: Sequence[Boxed], place: Place) -> np.ndarray:
 
 
 def masks_of(records: Sequence[Any], place: Place) -> list[Segmentation | None]:
-    """The `segmentation` of each annotation or result."""
+    """The `segmentation` of each annotation or result. One that has no box, or one of zeros, is given its mask's."""
     masks: list[Segmentation | None] = []
     with naming(lambda: f"{place(len(masks))}: 'segmentation'"):
         masks.extend(as_segmentation(one.segmentation) for one in records)
+    for row, (record, mask) in enumerate(zip(records, masks)):
+        if mask is not None and not any(record.bbox or ()):
+            record.bbox = box_of(mask)
+        elif record.bbox is None:
+            raise ValueError(f"{place(row)} lacks 'bbox'")
     return masks
+
+
+def _check_masks(masks: list[Segmentation | None], corners: np.ndarray, is_crowd: np.ndarray, place: Place) -> None:
+    if bare := [row for row, one in enumerate(masks) if one is None and not is_crowd[row]]:
+        raise ValueError(
+            f"{place(bare[0])} has no 'segmentation', as {len(bare):,} of the {len(masks):,} have none, and "
+            "`masks=True` needs one for every object"
+        )
+    around = to_corners(np.array([box_of(one or ()) for one in masks], float).reshape(-1, 4), "xywh")
+    common = (np.minimum(around[:, 2:], corners[:, 2:]) - np.maximum(around[:, :2], corners[:, :2])).clip(0).prod(1)
+    is_astray = (common < _LEAST_SHARE * (corners[:, 2:] - corners[:, :2]).prod(1)) & ~is_crowd
+    if is_astray.any():
+        text = (
+            f"{place(int(is_astray.argmax()))} has a 'segmentation' that is empty or misses its box, as "
+            f"{is_astray.sum():,} of the {len(masks):,} have. Polygons must be in pixels, as the boxes are"
+        )
+        if is_astray.mean() > _MOST_ASTRAY:
+            raise ValueError(text)
+        warnings.warn(text, stacklevel=4)
 
 
 def _positions(ids: list[Id], listed: Mapping[str, object], field: str, section: str, place: Place) -> np.ndarray:
@@ -160,6 +189,7 @@ def read_coco(path: Path, image_folder: Path, with_masks: bool = False, keeps_pa
 
     kinds = _positions([one.category_id for one in records], categories, "category_id", "categories", place)
     owners = _positions([one.image_id for one in records], images, "image_id", "images", place)
+    masks = masks_of(records, place) if with_masks else None
     listed, corners = [*categories.values()], boxes_of(records, place)
     names, used = [category_name(path, category) for category in listed], np.unique(kinds).tolist()
     parents = [] if keeps_parents else [one.supercategory for one in listed if one.supercategory != one.name]
@@ -171,10 +201,6 @@ def read_coco(path: Path, image_folder: Path, with_masks: bool = False, keeps_pa
     ids = [image.id for image in images.values()], [*id_of_name.values()]
     with naming(f"{path}: the 'area' or 'iscrowd' of an annotation"):
         fields = _fields_of(records, corners)
-    masks = masks_of(records, place) if with_masks else None
-    if bare := [row for row, one in enumerate(masks or ()) if one is None and not fields["crowd"][row]]:
-        raise ValueError(
-            f"{place(bare[0])} has no 'segmentation', as {len(bare):,} of the {len(records):,} have none, and "
-            "`masks=True` needs one for every object"
-        )
+    if masks is not None:
+        _check_masks(masks, corners, fields["crowd"], place)
     return AnnotationFile(files, sizes, corners, owners, classes, [*id_of_name], fields, *ids, masks=masks)

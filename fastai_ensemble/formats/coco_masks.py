@@ -104,6 +104,8 @@ def polygons_in_pixels(masks: Iterable[Any], sizes: Sequence[Size], images: np.n
 
 def as_segmentation(value: object) -> Segmentation | None:
     """A record's `segmentation`, checked, or `None` if it is empty."""
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], Mapping):
+        value = value[0]
     if isinstance(value, Mapping) and value:
         coco_mask.area((runs := RunLengths.of(value)).as_json())  # It refuses counts that do not fit.
         return runs
@@ -111,7 +113,9 @@ def as_segmentation(value: object) -> Segmentation | None:
         raise ValueError("it is neither a list of polygons nor run lengths")
     if not isinstance(value, list) or not any(value):
         return None
-    return as_polygons(value if isinstance(value[0], list) else [value])  # Some tools leave out the outer list.
+    # Some tools leave out the outer list, around numbers or around points.
+    is_one_outline = not isinstance(value[0], list) or all(np.shape(one) == (2,) for one in value)
+    return as_polygons([value] if is_one_outline else value)
 
 
 def box_of(segmentation: Segmentation) -> tuple[float, float, float, float]:

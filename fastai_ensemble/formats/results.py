@@ -17,7 +17,7 @@ from ..geometry import Size
 from .annotations import as_stated_size
 from .boxes import check_scores, from_corners
 from .coco import Boxed, Document, MaskedDocument, boxes_of, category_name, index_by_id, masks_of
-from .coco_masks import RunLengths, Segmentation, box_of
+from .coco_masks import RunLengths, Segmentation
 from .json_files import Id, id_key, naming, read_json
 from .writing import write_whole
 
@@ -146,11 +146,7 @@ def _read_records(path: Path, records: Sequence[_Record]) -> Results:
     image_ids, category_ids = [one.image_id for one in records], [one.category_id for one in records]
     scores = np.array([one.score for one in records], float)
     check_scores(scores, place)
-    masks = masks_of(records, place) if any(one.segmentation for one in records) else []
-    for row in [row for row, one in enumerate(records) if one.bbox is None]:
-        if not masks or (mask := masks[row]) is None:
-            raise ValueError(f"{place(row)} lacks 'bbox'")
-        records[row].bbox = box_of(mask)
+    masks = masks_of(records, place) if any(one.segmentation or one.bbox is None for one in records) else []
     boxes = boxes_of(cast(list[Boxed], records), place)
     file_names = _file_names(path, records, image_ids)
     results = Results(image_ids, category_ids, boxes, scores.astype(np.float32), {}, None, file_names)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..detections.columns import TRUTH_FIELDS, BoxColumns, Fields, join_columns, offsets_of
-from ..detections.masks import MASK, MASKS
+from ..detections.masks import MASK, MASKS, NONE
 from .masks import Members, fused_masks
 from .options import Options
 
@@ -62,8 +62,12 @@ def fused_fields(
     """
     inputs, members = join_columns(_fields_to_fuse(sources, options.weights > 0), "source"), _members(offsets, *links)
     heaviest = members.rows[np.searchsorted(members.owners, np.arange(len(boxes)))]
-    if inputs.masks is None or options.method in _KEEP_ONE_BOX:
+    if inputs.masks is None:
         return inputs.take(heaviest).fields
+    if options.method in _KEEP_ONE_BOX:  # The kept box's mask; or if its source has none, the best of a dropped box.
+        lacks_mask, scores = inputs.masks["kind"][members.rows] == NONE, inputs.predicted_scores("a source")
+        order = np.lexsort((-scores[members.rows], -members.weights, lacks_mask, members.owners))
+        members, regions = members.take(order[np.searchsorted(members.owners, np.arange(len(boxes)))]), None
     of_rows = None if regions is None else regions.reshape(-1, 4).repeat(np.diff(offsets).ravel(), 0)
     masks = fused_masks(inputs.masks, inputs.boxes, of_rows, members, boxes)
     return inputs.with_masks(None).take(heaviest).with_masks(masks).fields

@@ -52,7 +52,7 @@ class MeanAP(Metric):
     def __init__(self, figure: str = "map", max_dets: int | None = None, iou_type: IouType = "bbox") -> None:
         check_iou_type(iou_type)
         if figure not in _FIGURES:
-            raise ValueError(f"`figure` is {figure!r}; pass one of {_FIGURES}")
+            raise ValueError(f"`figure` is {figure!r}; pass one of {_FIGURES}, and for masks `iou_type='segm'`")
         self.figure, self.max_dets, self.iou_type = figure, max_dets, iou_type
         self.reset()
 

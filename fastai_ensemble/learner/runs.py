@@ -58,6 +58,10 @@ def pick_data(learn: Learner, ds_idx: int, dl: Loader, items: Items | None) -> t
     """The loader whose transforms apply, and the data set: of `items`, or else of `dl`, or else of loader `ds_idx`."""
     if not isinstance(ds_idx, int):
         raise TypeError(f"`ds_idx` is a {type(ds_idx).__name__}; pass new images as `items=`, or a loader as `dl=`")
+    if dl is None and ds_idx >= len(learn.dls.loaders):
+        raise ValueError(
+            f"`ds_idx` is {ds_idx}, but the learner has {len(learn.dls.loaders)} loaders; pass `items=` or `dl=`"
+        )
     loader = unsharded(learn.dls[ds_idx] if dl is None else dl)
     if not hasattr(loader, "dataset"):
         raise TypeError(f"`dl` is a {type(loader).__name__}; pass a `DataLoader`, such as `dls.test_dl(files)`")

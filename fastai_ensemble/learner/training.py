@@ -98,7 +98,7 @@ class DetectionCallback(Callback):
         if self.loss_func is model_loss and not detector.has_loss:
             raise ValueError(
                 f"{type(detector.model).__name__} {detector.why_no_loss()}; to train it, pass `loss_func=`, a function "
-                "of its output and the batch's boxes and labels"
+                "of its output and the batch's boxes, labels and any masks"
             )
         if unmatched := detector.describe_unmatched():
             raise ValueError(f"{unmatched}. To train on them, give it a new head")
@@ -109,7 +109,8 @@ class DetectionCallback(Callback):
         if self.detector.needs_masks and len(self.yb) < 3 and self.training:
             raise ValueError(
                 f"{type(self.detector.core).__name__} trains on the objects' masks, and the batches have none; pass "
-                "`masks=True` to `DetectionDataLoaders.from_coco` or `from_yolo`"
+                "`masks=True` to `DetectionDataLoaders.from_coco` or `from_yolo`, or give `from_detections` a set "
+                "with masks"
             )
         return len(self.yb) > 2 or not self.detector.needs_masks
 

@@ -19,6 +19,7 @@ from ..detections import checks
 from ..detections.alignment import order_like
 from ..detections.catalog import Catalog, Chained, Lookup, Photo, Picked
 from ..detections.joining import join_catalogs
+from ..detections.vocab import preview
 from ..formats.mask_files import check_replaceable, mask_names, run_lengths, write_mask
 from ..formats.masks import MaskFormat
 from ..plotting.axes import Figsize
@@ -206,11 +207,17 @@ class MaskSet(Sequence[Tensor]):
         if not isinstance(other, MaskSet):
             return NotImplemented
         if self.classes[:4] != other.classes[:4]:
-            raise ValueError(f"the sets' classes differ: {self.classes[:4]} and {other.classes[:4]}")
+            mine, theirs = (
+                f"{preview(one.names, 12)} with the void {list(one.void)}" for one in (self.classes, other.classes)
+            )
+            raise ValueError(f"the sets' classes differ: one has {mine}, and the other {theirs}")
         catalog, masks = join_catalogs(self.catalog, other.catalog), Chained(self.masks, len(self), other.masks)
         probs = None if self.probs is None or other.probs is None else self.probs + other.probs
         names = mask_names(catalog.image_files() or [None] * len(catalog.sizes))
         return self.wrap(masks, catalog, self.classes, names, probs)
+
+    def __radd__(self, other: int) -> Self:
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # For `sum`.
 
     def __repr__(self) -> str:
         skipped = f", {len(self.skipped)} skipped" if self.skipped else ""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..detections.vocab import joint_vocab, match_names
-from .codes import resolve_void
+from .codes import is_background, resolve_void
 from .mask_set import MaskSet
 from .options import Counting
 from .reader import NO_CLASS_HOT, BatchReader
@@ -38,16 +38,21 @@ class MaskPairs:
         self.preds, self.targs = preds, targs.in_order_of(preds) if isinstance(targs, MaskSet) else targs
         classes, truth = preds.classes, targs.classes if isinstance(targs, MaskSet) else preds.classes
         codes, self.new_class = classes.names, None
-        if classes.codes and truth.codes and codes[: len(truth.codes)] != truth.codes:
-            codes = joint_vocab(truth.codes, [codes])
-            self.new_class = torch.tensor(match_names(classes.names, codes))
+        if classes.codes and truth.codes and classes.codes != truth.codes:
+            # What the truth has no class for, it calls background, or else does not tell of.
+            unknown = next((index for index, name in enumerate(truth.codes) if is_background(name)), -1)
+            has_place = unknown >= 0 or classes.is_multilabel
+            codes = truth.codes if has_place else joint_vocab(truth.codes, [codes])
+            places = torch.tensor(match_names(classes.names, codes))
+            self.new_class = places.masked_fill(places < 0, len(codes) if classes.is_multilabel else unknown)
         self.n_classes, padding = len(codes), [value for value in truth.void if not 0 <= value < len(codes)]
         codes = counting.codes or codes
         void = truth.void if counting.void is None else resolve_void(counting.void, codes, (), padding)
-        thresh = counting.thresh or classes.thresh
+        self.has_probs = preds.probs is not None and self.new_class is None
+        thresh = counting.thresh or (classes.thresh if self.new_class is None else None)
         self.reader = BatchReader.of(Counting(void, codes, 1, classes.is_multilabel, thresh))
         self.thresholds_anew = counting.thresh not in (None, classes.thresh)
-        if self.thresholds_anew and preds.probs is None:
+        if self.thresholds_anew and not self.has_probs:
             raise ValueError("these masks are decided already; pass `thresh` to `tta_masks`, or `probs=True`")
 
     def _in_truths_classes(self, values: Tensor) -> Tensor:
@@ -55,13 +60,12 @@ class MaskPairs:
             return values
         if values.ndim == 2:
             return self.new_class[values.long()]
-        return values.new_zeros(self.n_classes, *values.shape[1:]).index_copy_(0, self.new_class, values)
+        return values.new_zeros(self.n_classes + 1, *values.shape[1:]).index_copy_(0, self.new_class, values)[:-1]
 
     def _truth(self, row: int) -> Tensor:
         truth = as_tensor(self.targs[row]).cpu()
         if self.preds.classes.is_multilabel:
-            truth = truth[None] if truth.ndim == 2 else truth
-            return torch.cat([truth, truth.new_zeros(max(0, self.n_classes - len(truth)), *truth.shape[1:])])
+            return truth[None] if truth.ndim == 2 else truth
         if truth.ndim == 2 or len(truth) == 1:
             return truth.reshape(truth.shape[-2:])
         if truth.sum(0).max() > 1:
@@ -71,7 +75,7 @@ class MaskPairs:
 
     def batches(self, as_probabilities: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """Each image's prediction and truth, as a batch of one."""
-        probs = self.preds.probs if as_probabilities or self.thresholds_anew else None
+        probs = self.preds.probs if self.has_probs and (as_probabilities or self.thresholds_anew) else None
         for row, name in enumerate(self.preds.names):
             truth, found = self._truth(row), self.preds[row] if probs is None else probs[row]
             yield _at_size(self._in_truths_classes(found), truth.shape[-2:], name)[None], truth[None]

@@ -13,8 +13,8 @@ from fastai.learner import Learner
 from ..data.contents import image_inputs
 from ..data.internals import Loader, column_steps, flip_axes, unsharded
 from ..data.items import Items, new_dataset
+from ..data.mask_probe import with_mask
 from ..data.mask_truth import MaskTruth
-from ..data.probes import with_mask
 from ..detections.catalog import Lookup, Picked
 from ..distributed import failing_together, gather
 from ..formats.mask_files import check_replaceable, mask_names
@@ -51,7 +51,9 @@ def _views_of(learn: Learner, views: ViewsLike) -> list[SingleView]:
 def _counting_of(learn: Learner, options: CountingOptions) -> Counting:
     own = next((one.counting for one in learn.metrics if isinstance(one, SegmentationMetric)), Counting())
     if unknown := options.keys() - asdict(own).keys():
-        raise TypeError(f"`{unknown.pop()}` is no argument of `tta_masks`")
+        raise TypeError(
+            f"`{unknown.pop()}` is no argument of `tta_masks`; flips, scales and tiles go in `views=Views(...)`"
+        )
     return Counting.checked(**asdict(own) | {name: value for name, value in options.items() if value is not None})  # type: ignore[arg-type]
 
 
@@ -140,7 +142,9 @@ class MaskRun:
     def _true_classes(self) -> MaskClasses:
         """Those of the predictions, unless the loader has codes of its own."""
         own, codes = self.classes, codes_of(self.labelled)
-        if codes is None or codes == codes_of(self.segmenters[0].learn.dls):
+        if codes == codes_of(self.segmenters[0].learn.dls) and (first := self.segmenters[0].channels):
+            codes = first.names  # As the metrics' options and the model's channels amend them.
+        if codes is None or codes == own.codes:
             return own
         void_names = [name for index, name in enumerate(own.names) if index in own.void]
         named = [index for index, code in enumerate(codes) if code in void_names]

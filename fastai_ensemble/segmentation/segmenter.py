@@ -39,6 +39,11 @@ class Channels(NamedTuple):
     is_multilabel: bool
     thresh: tuple[float, ...] | None
 
+    @property
+    def names(self) -> list[str] | None:
+        """One for each channel. A model may lack an output for the last codes, such as void's, or have more."""
+        return self.codes and [*self.codes, *map(str, range(len(self.codes), self.n_classes))]
+
 
 class Segmenter:
     """Reads a model's output as the metrics with these `counting` options would. It is `member` of its ensemble."""
@@ -76,8 +81,8 @@ class Segmenter:
         if scores.ndim != 4 or len(scores) != len(images) or not fits(scores, images.shape[-2:]):
             raise ValueError(
                 f"the model gives {describe(head)} for images of shape {list(images.shape)}, which is no score for "
-                "each class at each pixel. If the classes are on another axis, set `axis`; for a detector, call "
-                "`tta_wbf`, and for a classifier `tta`"
+                "each class at each pixel, at that size or a stride. Pad or resize it in the model; if the classes are "
+                "on another axis, set `axis`; for a detector, call `tta_wbf`, and for a classifier `tta`"
             )
         return scores
 
@@ -119,6 +124,8 @@ class Segmenter:
                     "the masks have a channel for each class, and the loss does not tell whether a pixel may have "
                     "several; pass `multilabel=True` or `multilabel=False`"
                 )
+        if is_multilabel and n_channels > 1 and self.truths.has_channels is False:
+            raise ValueError("`multilabel` needs a true mask for each channel, and these give each pixel one class")
         reader = BatchReader.of(replace(self.counting, axis=1, multilabel=is_multilabel), self.learn.dls, hints)
         _, rules = reader.read(scores, planes if is_multilabel else indices, per_image=False)
         n_classes, codes = n_channels if is_multilabel else max(n_channels, 2), reader.codes

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from ..detections.outcomes import middle_of_best
 from .counts import is_void
 from .decisions import Reading, cut_of, yes_scores
 from .options import Averaging
@@ -74,5 +75,4 @@ class Curve:
 def best_of(scores: np.ndarray) -> float:
     """The threshold with the highest of `scores`; of several, the middle one, and 0.5 if none is known."""
     scores = np.nan_to_num(scores, nan=1)  # A class that is in no image does best where it is never predicted.
-    best = np.flatnonzero(scores >= scores.max() - 1e-12)
-    return float(THRESHOLDS[best[len(best) // 2]])
+    return float(THRESHOLDS[middle_of_best(scores)])

@@ -11,14 +11,9 @@ from .mask_set import MaskClasses
 from .segmenter import Channels
 
 
-def _names(own: Channels) -> list[str] | None:
-    """One for each channel. A model may lack an output for the last codes, such as void's, or have more."""
-    return own.codes and [*own.codes, *map(str, range(len(own.codes), own.n_classes))]
-
-
 def _match(members: Sequence[Channels]) -> tuple[list[str] | None, list[list[int]]]:
     """The joint codes, and the index in them of each member's classes."""
-    names = [_names(own) for own in members]
+    names = [own.names for own in members]
     if len({tuple(own) for own in names if own}) < 2:
         if None in names and len({own.n_classes for own in members}) > 1:
             raise ValueError("the learners have different numbers of classes, so all need codes to match them by name")
@@ -32,8 +27,7 @@ def _match(members: Sequence[Channels]) -> tuple[list[str] | None, list[list[int
 
 def _banned(own: Channels, void_is_stated: bool) -> set[int]:
     """The classes that are never predicted. A background that only the metrics leave out is a class like any other."""
-    names = _names(own) or []
-    backgrounds = {index for index, name in enumerate(names) if is_background(name)}
+    backgrounds = {index for index, name in enumerate(own.names or ["background"]) if is_background(name)}
     return set(own.void) - (set() if void_is_stated else backgrounds - set(own.ignored))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from fastprogress.fastprogress import progress_bar
 
 from ..detections import DetectionSet
+from ..detections.outcomes import middle_of_best
 from .scoring import Scorer
 
 Params = dict[str, Any]
@@ -72,10 +73,8 @@ class Judge(NamedTuple):
     fold: int
 
     def _column(self, params: Params) -> int:
-        """That of the best threshold; of several, the middle one."""
-        scores = self.trials.scores(params).tuned_on[self.fold]
-        best = np.flatnonzero(scores == scores.max())
-        return best[len(best) // 2]
+        """That of the best threshold."""
+        return middle_of_best(self.trials.scores(params).tuned_on[self.fold])
 
     def score(self, params: Params) -> float:
         return float(self.trials.scores(params).tuned_on[self.fold].max())
