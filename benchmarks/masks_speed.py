@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import torchvision.transforms.functional as TF
 import ttach
-from common import own_process, print_header, print_row
-from fastai.vision.all import DataBlock, ImageBlock, Learner, Resize
+from common import best_times, own_process, print_header, print_row
+from fastai.vision.all import DataBlock, ImageBlock, Learner, Resize, resnet18, unet_learner
 from monai.inferers import sliding_window_inference
 from PIL import Image
 from torch import nn
@@ -97,6 +97,18 @@ CASES = {
 }
 
 
+def unet_seconds(is_ours):
+    """A whole call with fastai's U-Net, whose passes are made cheaper too."""
+    images, views = pictures(4, 320, 240), Views("h", 1)
+    learn = unet_learner(learner(32).dls, resnet18, pretrained=False, normalize=False)
+    peer = ttach.SegmentationTTAWrapper(learn.model.eval(), ttach.aliases.hflip_transform())
+    learn.remove_cb(learn.progress)
+    with torch.no_grad():
+        if is_ours:
+            return best_times(lambda: learn.tta_masks(items=images, views=views), rounds=2)[0]
+        return best_times(lambda: peer(torch.stack([*map(TF.to_tensor, images)])).max(1), rounds=2)[0]
+
+
 def megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
@@ -154,6 +166,7 @@ def main():
                 f"{total:,.0f} ms",
             )
             print_row(name, "MONAI" if case[2].tile else "ttach", *times)
+        print(f"\nA ResNet-18 U-Net: ttach {apart(unet_seconds, False):.2f} s, ours {apart(unet_seconds, True):.2f} s")
     if only != "time":
         with tempfile.TemporaryDirectory() as folder:
             print_memory(Path(folder))

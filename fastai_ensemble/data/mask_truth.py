@@ -71,7 +71,7 @@ class MaskTruth:
 
     def _new_value(self, like: RawImage, pixel: np.ndarray, size: Size) -> np.ndarray:
         if pixel.tobytes() not in self._new_values:
-            sample = PILImage(Image.new("RGB", size, "white")), _filled(like, pixel)
+            sample: tuple = PILImage(Image.new("RGB", size, "white")), _filled(like, pixel)
             for tfm in map(copy.copy, self.item_tfms):
                 sample = tfm(sample, split_idx=VALIDATION)
             if all(isinstance(part, Tensor) for part in sample):

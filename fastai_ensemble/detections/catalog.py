@@ -111,6 +111,27 @@ class Catalog:
         return {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "images"}
 
 
+class OfImages:
+    """The base of the sets, which tell this of their `catalog`."""
+
+    catalog: Catalog
+
+    @property
+    def items(self) -> list[object] | None:
+        """What each image is, such as its file."""
+        return self.catalog.items
+
+    @property
+    def skipped(self) -> list[object]:
+        """The items that `errors='skip'` left out of this set."""
+        return [one.item for one in self.catalog.skipped]
+
+    @property
+    def skip_reasons(self) -> list[str]:
+        """What was wrong with each of `skipped`."""
+        return [one.reason for one in self.catalog.skipped]
+
+
 class Photo:
     """The way from one image's boxes to its pixels, which are opened only to draw on."""
 

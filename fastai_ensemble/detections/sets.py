@@ -15,7 +15,7 @@ from ..formats.json_files import Id
 from ..views import SingleView
 from . import checks, exports
 from .alignment import common_catalog, order_like
-from .catalog import Catalog, Lookup, Photo, Picked
+from .catalog import Catalog, Lookup, OfImages, Photo, Picked
 from .checks import Numbers
 from .columns import AREA, BoxColumns, join_columns, offsets_of
 from .filtering import Chosen, MinScore, kept_rows
@@ -65,7 +65,7 @@ def _one_each(values: Iterable[Value] | None, name: str, expected: int, what: st
     return listed
 
 
-class DetectionSet(Sequence[Detections]):
+class DetectionSet(OfImages, Sequence[Detections]):
     """A sequence of `Detections`, one per image.
 
     Args:
@@ -82,7 +82,6 @@ class DetectionSet(Sequence[Detections]):
     columns: BoxColumns
     offsets: np.ndarray
     """Image `i` has rows `offsets[i]` to `offsets[i + 1]` of `columns`."""
-    catalog: Catalog
     regions: Regions
     origins: Lookup[Origin | None] | None
     """Each image's `Origin`, in a set that came from fusion."""
@@ -142,11 +141,6 @@ class DetectionSet(Sequence[Detections]):
         return self.wrap(self.columns, self.offsets, catalog, self.regions, self.origins)
 
     @property
-    def items(self) -> list[object] | None:
-        """What each image is, such as its file."""
-        return self.catalog.items
-
-    @property
     def vocab(self) -> list[str] | None:
         """The names of the labels."""
         return self.catalog.vocab
@@ -155,16 +149,6 @@ class DetectionSet(Sequence[Detections]):
     def view(self) -> SingleView | None:
         """The view that found these boxes, if they are an unfused source."""
         return self.catalog.view
-
-    @property
-    def skipped(self) -> list[object]:
-        """The items that `errors='skip'` left out of this set."""
-        return [one.item for one in self.catalog.skipped]
-
-    @property
-    def skip_reasons(self) -> list[str]:
-        """What was wrong with each of `skipped`."""
-        return [one.reason for one in self.catalog.skipped]
 
     @property
     def shape(self) -> tuple[int]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from ..detections.vocab import first_class
 from ..formats.images import open_upright
 from ..formats.paths import File
 from ..geometry import Size
-from .axes import Figsize, Style, add_legend, axes_grid, axes_or_new, class_colors, displayable
+from .axes import PALETTE, Figsize, Style, add_legend, axes_grid, axes_or_new, class_colors, displayable
 from .instances import draw_masks, has_masks
 from .tags import draw_tags
 
@@ -124,9 +125,11 @@ def draw_classes(
 ) -> list[tuple[str, Style]]:
     """Draw boxes in their classes' `colors`, and return the legend that they need."""
     classes = dict(sorted(zip(found.columns.labels.tolist(), found.names)))
-    is_crowded = len(found) > _FEW
+    is_crowded, own_colors = len(found) > _FEW, [colors[label] for label in found.columns.labels.tolist()]
+    if has_masks(found) and is_crowded and len(colors) == 1:  # Colour is free to tell neighbours apart.
+        own_colors, colors = [*islice(cycle(PALETTE[1:]), len(found))], dict.fromkeys(classes, PALETTE[1])
     if has_masks(found):
-        draw_masks(ax, found, [colors[label] for label in found.columns.labels.tolist()], fill=0.35)
+        draw_masks(ax, found, own_colors, fill=0.35)
     for label in () if has_masks(found) and is_crowded else classes:  # In a crowd, boxes would hide the masks.
         draw_outlines(ax, found[found.labels == label], colors[label], linewidth * (0.6 if len(found) > _MANY else 1))
     if labels and not (
@@ -134,7 +137,7 @@ def draw_classes(
     ):  # In a crowd the names would hide the boxes, so they go to the legend.
         scores = [""] * len(found) if found.scores is None else [f"{score:.2f}" for score in found.scores.tolist()]
         texts = scores if is_crowded else [f"{name} {score}".strip() for name, score in zip(found.names, scores)]
-        draw_tags(ax, found.columns.boxes, texts, [colors[label] for label in found.columns.labels.tolist()])
+        draw_tags(ax, found.columns.boxes, texts, own_colors)
     return [(name, {"color": colors[label]}) for label, name in classes.items() if is_crowded or not labels]
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..detections import checks
 from ..detections.alignment import order_like
-from ..detections.catalog import Catalog, Chained, Lookup, Photo, Picked
+from ..detections.catalog import Catalog, Chained, Lookup, OfImages, Photo, Picked
 from ..detections.joining import join_catalogs
 from ..detections.vocab import preview
 from ..formats.mask_files import check_replaceable, mask_names, run_lengths, write_mask
@@ -96,7 +96,7 @@ def _pick(values: Lookup[np.ndarray], rows: list[int]) -> Lookup[np.ndarray]:
     return [values[row] for row in rows] if isinstance(values, list) else Picked(values, rows)
 
 
-class MaskSet(Sequence[Tensor]):
+class MaskSet(OfImages, Sequence[Tensor]):
     """A mask for each image, at the image's own size: `[H, W]` classes in uint8, or `[labels, H, W]` flags.
 
     Args:
@@ -109,7 +109,6 @@ class MaskSet(Sequence[Tensor]):
     """
 
     masks: Lookup[np.ndarray]
-    catalog: Catalog
     classes: MaskClasses
     names: list[str]
     """What each image is called in files and tables: its file's stem, or else its position."""
@@ -162,24 +161,9 @@ class MaskSet(Sequence[Tensor]):
         return self
 
     @property
-    def items(self) -> list[object] | None:
-        """What each image is, such as its file."""
-        return self.catalog.items
-
-    @property
     def codes(self) -> list[str] | None:
         """The class names."""
         return self.classes.codes
-
-    @property
-    def skipped(self) -> list[object]:
-        """The items that `errors='skip'` left out of this set."""
-        return [one.item for one in self.catalog.skipped]
-
-    @property
-    def skip_reasons(self) -> list[str]:
-        """What was wrong with each of `skipped`."""
-        return [one.reason for one in self.catalog.skipped]
 
     def __len__(self) -> int:
         return len(self.names)

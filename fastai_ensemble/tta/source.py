@@ -3,6 +3,7 @@
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -26,8 +27,10 @@ class MappedImage(NamedTuple, Generic[Pixels]):
 
 def size_of(image: RawImage) -> Size:
     """The `(width, height)` of an image."""
-    width, height = (image.shape[-1], image.shape[-2]) if isinstance(image, Tensor) else image.size
-    return width, height
+    if not isinstance(image, Tensor):
+        return image.width, image.height
+    with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors take 20 µs to tell their shape.
+        return image.shape[-1], image.shape[-2]
 
 
 class ImageSource(Protocol[Truth]):
