@@ -90,7 +90,11 @@ def category_name(path: Path, category: Category) -> str:
 
 def boxes_of(records: Sequence[Boxed], place: Place) -> np.ndarray:
     """`[N, 4]` `x1, y1, x2, y2` of annotations or results."""
-    values = np.fromiter(chain.from_iterable([one.bbox for one in records]), float, 4 * len(records))
+    boxes: list[Any] = [one.bbox for one in records]
+    try:
+        values = np.fromiter(chain.from_iterable(boxes), float, 4 * len(records))
+    except TypeError:
+        raise ValueError(f"{place(boxes.index(None))} lacks 'bbox'") from None
     corners = to_corners(values.reshape(-1, 4), "xywh")
     if (row := first_invalid(corners)) is not None:
         raise ValueError(
@@ -110,11 +114,9 @@ def masks_of(records: Sequence[Any], place: Place) -> list[Segmentation | None]:
     masks: list[Segmentation | None] = []
     with naming(lambda: f"{place(len(masks))}: 'segmentation'"):
         masks.extend(as_segmentation(one.segmentation) for one in records)
-    for row, (record, mask) in enumerate(zip(records, masks)):
+    for record, mask in zip(records, masks):
         if mask is not None and not any(record.bbox or ()):
             record.bbox = box_of(mask)
-        elif record.bbox is None:
-            raise ValueError(f"{place(row)} lacks 'bbox'")
     return masks
 
 

@@ -147,8 +147,7 @@ def _read_records(path: Path, records: Sequence[_Record]) -> Results:
     image_ids, category_ids = [one.image_id for one in records], [one.category_id for one in records]
     scores = np.array([one.score for one in records], float)
     check_scores(scores, place)
-    are_plain_boxes = all(map(attrgetter("bbox"), records)) and not any(map(attrgetter("segmentation"), records))
-    masks = [] if are_plain_boxes else masks_of(records, place)
+    masks = masks_of(records, place) if any(map(attrgetter("segmentation"), records)) else []
     boxes = boxes_of(cast(list[Boxed], records), place)
     file_names = _file_names(path, records, image_ids)
     results = Results(image_ids, category_ids, boxes, scores.astype(np.float32), {}, None, file_names)
