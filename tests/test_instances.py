@@ -139,6 +139,11 @@ def test_sources_without_masks_move_the_box_and_the_mask_goes_with_it():
     assert not fused.masks[1].any() and fuse([plain, masked], weights=[1, 0]).masks is None
 
 
+def test_a_box_far_larger_than_its_image_costs_only_its_mask():
+    found = Detections([[-1e7, -1e7, 1e7, 1e7]], [0.9], [1], masks=[ell(SIZE, (20, 10, 70, 50))])
+    assert torch.equal(fuse([found, found]).masks, found.masks)
+
+
 def random_sources(n_images, n_sources=3, size=(120, 100), seed=0):
     rng = np.random.default_rng(seed)
     corners = rng.integers(4, 50, (n_images, 4, 2))

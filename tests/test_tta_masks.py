@@ -369,7 +369,9 @@ def test_the_threshold_is_that_of_the_call_or_the_metric_or_the_loss(files):
     def share(**options):
         model = NearestColour(finish=lambda x: torch.full_like(x[:, :1], 0.7).logit())
         call = options.pop("call", {})
-        learn = painted_learner(files[:1], model, MaskBlock(), **{"loss": BCEWithLogitsLossFlat(), **options})
+        learn = painted_learner(
+            files[:1], model, MaskBlock(["background", "red", "Void"]), **{"loss": BCEWithLogitsLossFlat(), **options}
+        )
         return learn.tta_masks(**call)[0][0].float().mean()
 
     assert share() == 1 and share(call={"thresh": 0.71}) == 0 and share(metrics=MeanIoU(thresh=0.8)) == 0

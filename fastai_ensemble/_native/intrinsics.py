@@ -190,7 +190,7 @@ def lowest_bit(_: Context, bits: types.Type) -> Typed:
 
 @intrinsic
 def prefetch(_: Context, array: types.Type, position: types.Type) -> Typed:
-    """Start loading `array.flat[position]` of a contiguous array into the cache. ir.Value position is safe."""
+    """Start loading `array.flat[position]` of a contiguous array into the cache. Any position is safe."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         _prefetch(builder, _element(context, builder, array, *arguments))

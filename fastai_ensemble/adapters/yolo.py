@@ -106,7 +106,7 @@ class YoloDetector(Detector):
         if not self._is_served and decode is None and core is getattr(model, "_orig_mod", model):
             raise ValueError(
                 f"{type(core).__name__} cannot be served, for its head, {type(self._head).__name__}, is none of "
-                "YOLO's for upright boxes of fixed classes; pass `decode=`"
+                "YOLO's for upright boxes of fixed classes. Rotated boxes and prompts cannot be carried; pass `decode=`"
             )
         super().__init__(model, core, vocab, decode, classes)
         self._has_criterion = False

@@ -16,6 +16,7 @@ _WHITES = (255, 65535)
 _JPEG_RIPPLE, _MAX_MIDTONES = 80, 0.02
 """How far JPEG's ringing moves black or white, and the share of pixels that it may move further."""
 _PASCAL_BORDER = 255
+_MANY_PIXELS = 2**24
 
 
 def _pack(colors: np.ndarray) -> np.ndarray:
@@ -26,7 +27,9 @@ def _pack(colors: np.ndarray) -> np.ndarray:
 def _translate(values: np.ndarray, table: Mapping[int, int]) -> np.ndarray:
     """Each value's entry in `table`, or `_UNKNOWN`."""
     if values.dtype == np.uint8:
-        return np.array([table.get(value, _UNKNOWN) for value in range(256)], np.int32).take(values)
+        entries = np.array([table.get(value, _UNKNOWN) for value in range(256)], np.int32)
+        # `take` is faster, but first copies its indices at 8 bytes each.
+        return entries.take(values) if values.size < _MANY_PIXELS else entries[values]
     keys, entries = np.array(sorted(table.items()), np.int64).T
     places = np.searchsorted(keys, values).clip(max=len(keys) - 1)
     return np.where(keys[places] == values, entries[places], _UNKNOWN)

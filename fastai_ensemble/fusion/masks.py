@@ -59,7 +59,11 @@ def _vote(
         boxes = np.where(is_joined[members.owners, None], fused[members.owners], boxes)
     weights = np.maximum(weights, 1e-3)
     patches = _onto_fused_boxes(patches, boxes, weights, firsts, fused)
-    frames = pixel_windows(fused)
+    lows, highs = (
+        np.minimum.reduceat(patches["bounds"][:, :2], firsts),
+        np.maximum.reduceat(patches["bounds"][:, 2:], firsts),
+    )
+    frames = pixel_windows(fused.clip(np.tile(lows, 2), np.tile(highs, 2)))  # A box may be far larger than its mask.
     sides = frames[:, 2:] - frames[:, :2]
     finest = np.minimum.reduceat(abs(patches["matrix"][:, :, :2]).sum(2), firsts)
     sizes = np.ceil(sides / np.maximum(1, finest / _CELLS_PER_VALUE)).astype(np.int64)

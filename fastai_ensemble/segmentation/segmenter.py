@@ -116,8 +116,10 @@ class Segmenter:
         if has_planes is None or n_channels == 1:
             has_planes = not runs_on(loss, output, [indices]) and runs_on(loss, output, [planes.movedim(1, axis)])
         hints = hints_of(loss, output, [planes.movedim(1, axis) if has_planes else indices])
-        is_multilabel = hints.is_multilabel or None if self.counting.multilabel is None else self.counting.multilabel
-        if is_multilabel is None:
+        is_multilabel = self.counting.multilabel
+        if is_multilabel is None and hints.is_multilabel:
+            is_multilabel = True
+        elif is_multilabel is None:
             is_multilabel = has_planes and n_channels > 1 and not hints.has_softmax
             if is_multilabel and not hints.is_per_channel:
                 raise ValueError(

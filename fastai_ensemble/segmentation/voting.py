@@ -33,12 +33,12 @@ def _banned(own: Channels, void_is_stated: bool) -> set[int]:
 
 def _thresholds(members: Sequence[Channels], channels: list[np.ndarray], gains: np.ndarray) -> np.ndarray | None:
     """The mean of the members' own, by their `[members, classes]` weights."""
-    if not members[0].is_multilabel and (gains.shape[1] != 2 or all(own.thresh is None for own in members)):
+    if not members[0].is_multilabel and (gains.any(0).sum() != 2 or all(own.thresh is None for own in members)):
         return None
     means = np.zeros(gains.shape[1])
     for own, (channel, label), gain in zip(members, channels, gains):
         thresh = np.array(own.thresh or (0.5,))
-        of_channel = np.resize(thresh, own.n_classes) if own.is_multilabel else np.r_[1 - thresh, thresh]
+        of_channel = np.resize(thresh if own.is_multilabel else np.r_[1 - thresh, thresh], own.n_classes)
         means[label] += gain[label] * of_channel[channel]
     return np.where(means > 0, means, np.inf).astype(np.float32)
 
@@ -76,6 +76,6 @@ def make_ballot(
     thresh = None
     if ballot.thresholds is not None:
         finite = np.nan_to_num(ballot.thresholds.astype(float), posinf=0.5).round(6)
-        thresh = tuple(finite[0 if first.is_multilabel else 1 :].tolist())
+        thresh = tuple(finite[slice(None) if first.is_multilabel else candidates[1:]].tolist())
         thresh = thresh[:1] if len(set(thresh)) == 1 else thresh
     return ballot, MaskClasses(n_classes, codes, tuple(sorted({*first.void, *banned})), first.is_multilabel, thresh)
