@@ -1,5 +1,6 @@
 """Turning what users pass into checked arrays of our own."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
@@ -90,6 +91,16 @@ def check_labels(array: np.ndarray, name: str = "labels") -> np.ndarray:
         row = valid.argmin()
         raise ValueError(f"`{name}[{row}]` is {array[row]:g}; labels index the vocab, so pass whole numbers from 0 up")
     return array
+
+
+def as_positions(index: int | slice | Numbers, length: int) -> int | list[int]:
+    """The one position that `index` names in a sequence of `length`, or the list of those that it picks."""
+    if isinstance(index, slice):
+        return list(range(length)[index])
+    array = as_array(index, "index")
+    if not array.ndim:
+        return operator.index(array)
+    return np.arange(length)[array].tolist() if len(array) else []
 
 
 def as_fields(fields: Mapping[str, Numbers], n_boxes: int) -> dict[str, np.ndarray]:

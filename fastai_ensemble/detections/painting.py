@@ -8,6 +8,7 @@ import numpy as np
 from .._native import on_first_use
 from ..formats.coco_masks import RunLengths
 from ..geometry import Size
+from .columns import offsets_of
 from .masks import PATCH, POLYGONS, as_patches, draw_polygons, is_as_read
 
 Crop = tuple[int, int, np.ndarray]
@@ -30,7 +31,7 @@ def average(
     """
     kernels, sizes = on_first_use("detections.mask_kernels"), sizes.astype(np.int64)
     own_sizes, n_cells = patches["size"].astype(np.int64), sizes[:, 0] * sizes[:, 1]
-    starts, out_starts = (np.concatenate([[0], n.cumsum()]) for n in (own_sizes[:, 0] * own_sizes[:, 1], n_cells))
+    starts, out_starts = offsets_of(own_sizes[:, 0] * own_sizes[:, 1]), offsets_of(n_cells)
     values, out = np.frombuffer(b"".join(patches["data"].tolist()), np.uint8), np.empty(out_starts[-1], np.uint8)
     matrices, bounds, weights, limits, frames = (
         np.array(one, np.float64, order="C") for one in (patches["matrix"], patches["bounds"], weights, limits, frames)

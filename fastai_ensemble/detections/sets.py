@@ -170,13 +170,11 @@ class DetectionSet(OfImages, Sequence[Detections]):
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray | Tensor) -> Self: ...
     def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray | Tensor) -> Detections | Self:
-        if isinstance(index, slice):
-            return self._subset(list(range(len(self))[index]))
         if not isinstance(index, int):
-            array = checks.as_array(index, "index")
-            if array.ndim:
-                return self._subset(np.arange(len(self))[array].tolist() if len(array) else [])
-            index = operator.index(array)
+            rows = checks.as_positions(index, len(self))
+            if isinstance(rows, list):
+                return self._subset(rows)
+            index = rows
         if not -len(self) <= index < len(self):
             raise IndexError(f"image {index} is not in a set of {len(self)} images")
         return self._image(index % len(self))

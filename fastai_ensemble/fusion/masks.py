@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._native.threads import run_jobs
+from ..detections.columns import offsets_of
 from ..detections.masks import MASK, NONE, as_patches, from_flat, map_masks
 from ..detections.painting import NO_LIMITS, average, pixel_windows
 
@@ -85,7 +86,7 @@ def fused_masks(
     is_alone = (counts == 1) & (boxes[heaviest] == fused[owners]).all(1)
     result[owners[is_alone]] = masks[heaviest[is_alone]]
     members, owners, counts = members.take(~is_alone.repeat(counts)), owners[~is_alone], counts[~is_alone]
-    members, starts = members._replace(owners=np.arange(len(owners)).repeat(counts)), np.append(0, counts.cumsum())
+    members, starts = members._replace(owners=np.arange(len(owners)).repeat(counts)), offsets_of(counts)
 
     def work(span: tuple[int, int]) -> None:
         own = members.take(slice(starts[span[0]], starts[span[1]]))

@@ -1,6 +1,5 @@
 """Many images' masks, each at its own size."""
 
-import operator
 import os
 import re
 from collections import Counter
@@ -176,12 +175,9 @@ class MaskSet(OfImages, Sequence[Tensor]):
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray | Tensor) -> Self: ...
     def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray | Tensor) -> Tensor | Self:
-        if isinstance(index, slice):
-            rows = list(range(len(self))[index])
-        elif (array := checks.as_array(index, "index")).ndim:
-            rows = np.arange(len(self))[array].tolist() if len(array) else []
-        else:
-            return torch.from_numpy(self.masks[range(len(self))[operator.index(array)]])
+        rows = checks.as_positions(index, len(self))
+        if not isinstance(rows, list):
+            return torch.from_numpy(self.masks[range(len(self))[rows]])
         probs = self.probs and [self.probs[row] for row in rows]
         return self.wrap(
             _pick(self.masks, rows), self.catalog.take(rows), self.classes, [self.names[row] for row in rows], probs
