@@ -13,6 +13,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.typing import ColorType, LineStyleType
 from PIL import Image
 from torch import Tensor
+from torchvision.ops import box_iou
 
 from ..detections import Detections, DetectionSet
 from ..detections.alignment import common_catalog, in_one_order
@@ -30,6 +31,7 @@ Backdrop = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | None
 MIN_SCORE = 0.3
 _FEW, _MANY, _MAX_BOXES = 8, 60, 2_000
 _MAX_SIDE = 1600
+_UNCHANGED = "0.4"
 
 
 def _in_frame_of(image: File | Image.Image, size: Size | None) -> Image.Image:
@@ -112,6 +114,14 @@ class Panel(NamedTuple):
     image: Backdrop = None
     truth: Detections | None = None
     title: str | None = None
+    faded: Detections | None = None
+    """Further boxes, drawn thin and grey so that `found` stands out."""
+
+
+def best_overlaps(found: Detections, others: Detections) -> np.ndarray:
+    """Each box's highest IoU with one of `others` that has its class."""
+    overlaps = box_iou(found.boxes, others.boxes).nan_to_num() * (found.labels[:, None] == others.labels)
+    return overlaps.numpy().max(1, initial=0)
 
 
 def colors_of(shown: Sequence[Detections]) -> dict[int, ColorType]:
@@ -126,15 +136,15 @@ def draw_classes(
     """Draw boxes in their classes' `colors`, and return the legend that they need."""
     classes = dict(sorted(zip(found.columns.labels.tolist(), found.names)))
     is_crowded, own_colors = len(found) > _FEW, [colors[label] for label in found.columns.labels.tolist()]
-    if has_masks(found) and is_crowded and len(colors) == 1:  # Colour is free to tell neighbours apart.
+    is_masked = has_masks(found)
+    if is_masked and is_crowded and len(colors) == 1:  # Colour is free to tell neighbours apart.
         own_colors, colors = [*islice(cycle(PALETTE[1:]), len(found))], dict.fromkeys(classes, PALETTE[1])
-    if has_masks(found):
+    if is_masked:
         draw_masks(ax, found, own_colors, fill=0.35)
-    for label in () if has_masks(found) and is_crowded else classes:  # In a crowd, boxes would hide the masks.
+    for label in () if is_masked and is_crowded else classes:  # In a crowd, boxes would hide the masks.
         draw_outlines(ax, found[found.labels == label], colors[label], linewidth * (0.6 if len(found) > _MANY else 1))
-    if labels and not (
-        has_masks(found) and len(found) > _MANY
-    ):  # In a crowd the names would hide the boxes, so they go to the legend.
+    if labels and not (is_masked and len(found) > _MANY):
+        # In a crowd the names would hide the boxes, so they go to the legend.
         scores = [""] * len(found) if found.scores is None else [f"{score:.2f}" for score in found.scores.tolist()]
         texts = scores if is_crowded else [f"{name} {score}".strip() for name, score in zip(found.names, scores)]
         draw_tags(ax, found.columns.boxes, texts, own_colors)
@@ -142,10 +152,19 @@ def draw_classes(
 
 
 def _draw_panel(ax: Axes, panel: Panel, colors: Mapping[int, ColorType], labels: bool) -> None:
-    found, image, truth, title = panel
+    found, image, truth, title, faded = panel
     draw_backdrop(ax, image_of(found.photo) if image is None else image, found.size, [found])
     entries = draw_truth(ax, truth)
-    add_legend(ax, draw_classes(ax, found, colors, labels) + entries)
+    if faded is None:
+        entries = draw_classes(ax, found, colors, labels) + entries
+    else:
+        if has_masks(faded):
+            draw_masks(ax, faded, [_UNCHANGED] * len(faded), fill=0)
+        else:
+            draw_outlines(ax, faded, _UNCHANGED, 0.8, halo=None)
+        unchanged: Style = {"color": _UNCHANGED, "linewidth": 0.8, "path_effects": []}
+        entries = [*draw_classes(ax, found, colors, labels, linewidth=2.6), ("unchanged", unchanged), *entries]
+    add_legend(ax, entries)
     ax.set_title(title or "", fontsize=10, parse_math=False)
 
 
@@ -162,10 +181,12 @@ def show_detections(
     """Draw one image's boxes and any masks, with their names and scores, coloured by class.
 
     Args:
-        found: The boxes.
         image: A file, PIL image, array or tensor to draw them on. By default, the one that they were found in.
+        ax: The axes to draw on. By default, those of a new figure.
         truth: True boxes, drawn dashed in white; or their masks, outlined in white.
         min_score: Fainter boxes are left out.
+        figsize: A new figure's width and height in inches.
+        title: The text above the picture.
         labels: Whether to write on the boxes. A label that would hide a better box's, or a small box, is left out.
     """
     ax, found = axes_or_new(ax, figsize), confident(found, min_score)
@@ -195,28 +216,12 @@ def title_of(images: DetectionSet, index: int) -> str:
     return f"image {index}" if file is None else os.path.basename(file)
 
 
-def _show_columns(
-    columns: Mapping[str, DetectionSet],
-    targs: DetectionSet | None,
-    max_n: int,
-    ncols: int | None,
-    figsize: Figsize,
-    min_score: float,
-    labels: bool,
-) -> None:
-    """A panel for each of the first images and each of `columns`."""
-    sets, names = in_one_order([*columns.values(), *([] if targs is None else [targs])]), [*columns, "`targs`"]
-    catalog = common_catalog(sets, [name or "the predictions" for name in names])
-    panels = [
-        Panel(
-            preds.with_catalog(catalog)[index],
-            truth=None if targs is None else sets[-1][index],
-            title=f"{title_of(sets[0].with_catalog(catalog), index)} {name}".strip(),
-        )
-        for index in range(min(max_n, len(sets[0])))
-        for name, preds in zip(columns, sets)
-    ]
-    show_panels(panels, ncols, figsize, min_score, labels)
+def of_same_images(sets: Mapping[str, DetectionSet | None]) -> list[DetectionSet]:
+    """Those of the named `sets` that are given, in one order, and each with all that any knows of the images."""
+    given = {name: one for name, one in sets.items() if one is not None}
+    ordered = in_one_order([*given.values()])
+    catalog = common_catalog(ordered, [*given])
+    return [one.with_catalog(catalog) for one in ordered]
 
 
 def show_set(
@@ -228,18 +233,19 @@ def show_set(
     figsize: Figsize = None,
     labels: bool = True,
 ) -> None:
-    """A grid of `show_detections` for the first `max_n` images of a set."""
-    _show_columns({"": preds}, targs, max_n, ncols, figsize, min_score, labels)
+    """Draw the first images of a set in a grid, each as `Detections.show` does.
 
-
-def show_before_after(
-    before: DetectionSet,
-    after: DetectionSet,
-    targs: DetectionSet | None = None,
-    max_n: int = 3,
-    min_score: float = MIN_SCORE,
-    figsize: Figsize = None,
-    labels: bool = True,
-) -> None:
-    """The first `max_n` images of two sets side by side, such as one view and the fusion of all."""
-    _show_columns({"before": before, "after": after}, targs, max_n, 2, figsize, min_score, labels)
+    Args:
+        targs: The truth for the same images, drawn dashed.
+        max_n: The number of images.
+        min_score: Fainter boxes are left out.
+        ncols: The number of images in a row.
+        figsize: The figure's width and height in inches.
+        labels: Whether to write the names and scores on the boxes.
+    """
+    preds, *truth = of_same_images({"the predictions": preds, "`targs`": targs})
+    panels = [
+        Panel(preds[index], truth=truth[0][index] if truth else None, title=title_of(preds, index))
+        for index in range(min(max_n, len(preds)))
+    ]
+    show_panels(panels, ncols, figsize, min_score, labels)

@@ -5,23 +5,16 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from torchvision.ops import box_iou
 
 from ..detections import Detections
 from ..detections.alignment import source_names
 from .axes import MAX_LEGEND, Figsize, Style, add_legend, axes_or_new, line_style
-from .boxes import MIN_SCORE, Backdrop, confident, draw_backdrop, draw_outlines, draw_truth, image_of
+from .boxes import MIN_SCORE, Backdrop, best_overlaps, confident, draw_backdrop, draw_outlines, draw_truth, image_of
 from .tags import draw_tags
 
 _FEW, _CLOSE = 24, 0.7
 _FADED = (0.5, 0.5, 0.5, 0.3)
 _FADED_KEY: Style = {"color": "0.75", "linewidth": 0.8, "path_effects": []}
-
-
-def _agreeing(sources: Sequence[Detections], fused: Detections) -> list[np.ndarray]:
-    """For each source, flags for its boxes that lie close to a fused box of their class."""
-    overlaps = (box_iou(one.boxes, fused.boxes).nan_to_num() * (one.labels[:, None] == fused.labels) for one in sources)
-    return [(own > _CLOSE).any(1).numpy() for own in overlaps]
 
 
 def _draw_sources(
@@ -57,7 +50,7 @@ def show_fusion(
     draw_backdrop(ax, image_of(fused.photo) if image is None else image, fused.size, [fused, *sources])
     is_tangle = sum(map(len, shown)) > _FEW
     if is_tangle:
-        flags = _agreeing(shown, fused)
+        flags = [best_overlaps(source, fused) > _CLOSE for source in shown]
         for source, agrees in zip(shown, flags):
             draw_outlines(ax, source[agrees], _FADED, 0.6, halo=None)
         entries = _draw_sources(
