@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import torch
 import torchvision
 
 CACHE = Path(os.environ.get("FASTAI_ENSEMBLE_CACHE", Path.home() / ".cache/fastai_ensemble"))
@@ -27,6 +28,17 @@ def pretrained_resnet(depth, **kwargs):
     model = getattr(torchvision.models, f"resnet{depth}")(**kwargs)
     model.load_state_dict(timm.create_model(f"resnet{depth}.a1_in1k", pretrained=True).state_dict())
     return model
+
+
+def has_bf16(device):
+    """Whether a device has instructions for bf16. Without them it is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported()
+    return torch.cpu.get_capabilities().get("avx512_bf16", False)
+
+
+def in_bf16_if_fast(learn):
+    return learn.to_bf16() if has_bf16(learn.dls.device) else learn
 
 
 def seconds(call):

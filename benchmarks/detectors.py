@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from common import CACHE, data_folder, pretrained_resnet
+from common import CACHE, data_folder, in_bf16_if_fast, pretrained_resnet
 from fastai.vision.all import Dihedral, FuncSplitter, set_seed
 from torchvision.models.detection import FCOS, FasterRCNN, MaskRCNN, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -110,12 +110,12 @@ def _trained(name, dls, build, epochs, min_sizes):
     model, file = build(len(dls.vocab)), CACHE / f"{name}.pth"
     if not file.exists():
         limits, model.transform.min_size = model.transform.min_size, min_sizes
-        learn = detection_learner(dls, model.to(memory_format=torch.channels_last), wd=0.05).to_bf16()
+        learn = in_bf16_if_fast(detection_learner(dls, model.to(memory_format=torch.channels_last), wd=0.05))
         learn.fit_one_cycle(epochs, slice(4e-4, 1.5e-3), pct_start=0.15)
         model.to(memory_format=torch.contiguous_format).transform.min_size = limits
         CACHE.mkdir(parents=True, exist_ok=True)
         torch.save(model.state_dict(), file)
-    model.load_state_dict(torch.load(file))
+    model.load_state_dict(torch.load(file, "cpu"))
     return model.eval()
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from common import CACHE, data_folder, pretrained_resnet
+from common import CACHE, data_folder, has_bf16, pretrained_resnet
 from fastai.vision.all import (
     DataBlock,
     FuncSplitter,
@@ -38,7 +38,7 @@ class SmallUnet(nn.Module):
         self.head = nn.Conv2d(width, n_classes, 1)
 
     def forward(self, images):
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.training or torch.is_autocast_enabled("cpu")):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.training and has_bf16(images.device)):
             *skips, features = (skip(one) for skip, one in zip(self.skips, self.encoder(images).values()))
             for merge, skip in zip(self.merges, reversed(skips)):
                 features = merge(skip + F.interpolate(features, skip.shape[-2:]))
@@ -62,7 +62,7 @@ def _trained(name, dls, n_classes, epochs):
             learn.fit_one_cycle(epochs, 2e-3)
         CACHE.mkdir(parents=True, exist_ok=True)
         torch.save(model.to(memory_format=torch.contiguous_format).state_dict(), file)
-    model.load_state_dict(torch.load(file))
+    model.load_state_dict(torch.load(file, "cpu"))
     return learn.remove_cb(learn.progress)
 
 

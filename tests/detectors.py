@@ -1,6 +1,7 @@
 """Tiny detectors of every supported family, with random weights."""
 
-import effdet
+from unittest import mock
+
 import transformers
 from scenes import CLASSES
 from torch import nn
@@ -8,6 +9,10 @@ from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.ssd import SSD
 from torchvision.ops import MultiScaleRoIAlign
+
+# effdet scripts some of its functions on import, and torch has withdrawn `torch.jit.script`. They run as well without.
+with mock.patch("torch.jit.script", lambda function: function, create=True):
+    import effdet
 
 
 def backbone():

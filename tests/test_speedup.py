@@ -95,7 +95,7 @@ def changed_before_the_norm(block, images):
     return block.norm(features)
 
 
-@torch.jit.script
+@torch.jit._script.script
 def doubled(features):
     return 2 * features
 

@@ -1,7 +1,9 @@
 """What users stored with each release still opens, and gives what it gave. `stored/make.py` records a release."""
 
 import json
+import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,10 @@ from scenes import plain_learner
 from stored import make
 from torch.utils._pytree import tree_flatten
 
-from fastai_ensemble import DetectionSet, fuse, mean_ap
+from fastai_ensemble import DetectionSet, fuse, mean_ap, migration
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("stored/*/expected.json"))
-needs_same_python = pytest.mark.skipif(
-    sys.version_info[:2] != (3, 11), reason="fastai's exports hold bytecode, and these were made on Python 3.11"
-)
+load_old = partial(load_learner, pickle_module=migration)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -41,21 +41,55 @@ def assert_same(actual, expected, tolerance):
     assert values == pytest.approx(wanted, abs=tolerance)
 
 
-@needs_same_python
 def test_an_exported_detector(release, expected, files):
-    assert_same(make.use_detector(load_learner(release / "detector.pkl"), files), expected["detector"], 1e-2)
+    assert_same(make.use_detector(load_old(release / "detector.pkl"), files), expected["detector"], 1e-2)
 
 
-@needs_same_python
 def test_an_exported_segmenter(release, expected, files):
-    assert_same(make.use_segmenter(load_learner(release / "segmenter.pkl"), files), expected["segmenter"], 1e-9)
+    assert_same(make.use_segmenter(load_old(release / "segmenter.pkl"), files), expected["segmenter"], 1e-9)
 
 
-@needs_same_python
 def test_a_loaded_learner_exports_again(release, expected, files):
     for name, use in {"detector": make.use_detector, "segmenter": make.use_segmenter}.items():
-        load_learner(release / f"{name}.pkl").export("again.pkl")
+        load_old(release / f"{name}.pkl").export("again.pkl")
         assert_same(use(load_learner("again.pkl"), files), expected[name], 1e-2)
+
+
+NOTEBOOK = """
+from fastai.vision.all import *
+from fastai_ensemble import MeanIoU, migration
+
+class Darker(Transform):
+    order = 20
+    def encodes(self, image: TensorImage):
+        return image / 2
+
+def scaled(factor):
+    def scale(image: TensorImage):
+        return image * factor
+    return scale
+
+files = sorted(Path().glob("scene*.png"))
+tfms = [Darker(), Transform(scaled(3), order=21), *aug_transforms()]
+label = lambda file: np.zeros((8, 8), np.uint8)
+block = DataBlock((ImageBlock, MaskBlock(["a", "b"])), get_y=label, item_tfms=Resize(16), batch_tfms=tfms)
+learn = Learner(block.dataloaders(files, bs=1, num_workers=0), nn.Conv2d(3, 2, 1), metrics=MeanIoU())
+learn.export()
+loaded = load_learner("export.pkl", pickle_module=migration)
+print(torch.equal(loaded.predict(files[0])[2], learn.predict(files[0])[2]))
+del Darker
+for call in (lambda: loaded.dls.test_dl(files, with_labels=True), lambda: load_learner("export.pkl", True, migration)):
+    try:
+        call().one_batch()
+    except RuntimeError as error:
+        print(error)
+"""
+
+
+@pytest.mark.usefixtures("files")
+def test_a_notebooks_own_code_is_found_by_name_or_asked_for():
+    printed = subprocess.run([sys.executable, "-c", NOTEBOOK], capture_output=True, text=True, check=True).stdout
+    assert "True" in printed.split() and "function `<lambda>`" in printed and "class `Darker`" in printed
 
 
 def test_saved_detections(release, expected, files):

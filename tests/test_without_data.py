@@ -93,9 +93,9 @@ def test_a_function_of_one_size_gets_every_image_at_that_size(tmp_path):
 @pytest.mark.parametrize("family", ["Faster R-CNN", "RetinaNet", "FCOS", "SSD"])
 def test_a_scripted_torchvision_detector_gives_the_boxes_of_the_plain_one(tmp_path, family):
     model, dls = FAMILIES[family]().eval(), coco_loaders(tmp_path)
-    torch.jit.script(model).save(tmp_path / "model.pt")
+    torch.jit._script.script(model).save(tmp_path / "model.pt")
     scripted, plain = (
-        detection_learner(dls, one).tta_preds(views=3)[0] for one in (torch.jit.load(tmp_path / "model.pt"), model)
+        detection_learner(dls, one).tta_preds(views=3)[0] for one in (torch.jit._serialization.load(tmp_path / "model.pt"), model)
     )
     for mine, theirs in zip(scripted, plain):
         assert len(mine[1]) and mine[1].names[0] == theirs[1].names[0]

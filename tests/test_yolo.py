@@ -167,17 +167,16 @@ class FirstOutput(nn.Module):
 
 @pytest.mark.parametrize("kind", ["TorchScript", "ONNX"])
 def test_an_export_of_one_size_and_one_image_predicts(tmp_path, kind):
-    import onnxruntime
-
     network, example, image = yolo().model, torch.rand(1, 3, 96, SIDE), noise((SIDE, 96))
     if kind == "ONNX":
+        onnxruntime = pytest.importorskip("onnxruntime")
         torch.onnx.export(FirstOutput(network).eval(), example, tmp_path / "model.onnx", dynamo=False)
         session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
 
         def model(images):
             return session.run(None, {session.get_inputs()[0].name: images.numpy()})
     else:
-        model = torch.jit.trace(FirstOutput(network).eval(), example, check_trace=False)
+        model = torch.jit._trace.trace(FirstOutput(network).eval(), example, check_trace=False)
     learn = detection_learner(None, model, classes=NAMES, fixed_size=(SIDE, 96))
     assert_same(learn.get_preds(items=[image] * 3)[0][2], by_ultralytics(network, image))
     write_scenes(tmp_path)

@@ -14,7 +14,7 @@ from ..adapters import InputSpec
 from .contents import opens_files
 from .internals import Loader, is_training_only, transforms_of, unsharded, with_transforms
 from .source import LoaderSource
-from .transforms import BoxResizedCrop, DefaultSize, ResizeForModel, ResizeShorter, stretch_samples
+from .transforms import DefaultSize, ResizeForModel, ResizeShorter, stretch_samples
 
 _TRIAL_SIZES, _LARGE_TRIAL = [(97, 61), (53, 89)], (1700, 1500)
 
@@ -37,9 +37,6 @@ def fit_for_boxes(tfm: Transform) -> Transform:
     if isinstance(tfm, augment.CropPad) and tfm.order < PointScaler.order:  # It takes boxes to be scaled already.
         tfm = copy.copy(tfm)
         tfm.order = PointScaler.order
-    if type(tfm) is augment.RandomResizedCrop:
-        tfm = copy.copy(tfm)
-        tfm.__class__ = BoxResizedCrop
     return tfm
 
 
@@ -78,7 +75,7 @@ def _with_size_of(training: Loader, item_tfms: list[Transform]) -> list[Transfor
     """Where these choose no size, and those of `training` do, that size."""
     if not any(isinstance(tfm, DefaultSize) for tfm in item_tfms):
         return item_tfms
-    resizers = (augment.Resize, augment.RandomResizedCrop, BoxResizedCrop, augment.RatioResize, ResizeShorter)
+    resizers = (augment.Resize, augment.RandomResizedCrop, augment.RatioResize, ResizeShorter)
     chosen = [tfm for tfm in _own_item_tfms(training) if type(tfm) in resizers and not is_training_only(tfm)]
     others = [tfm for tfm in item_tfms if not isinstance(tfm, DefaultSize)]
     return sorted(others + chosen, key=lambda tfm: tfm.order) if chosen else item_tfms

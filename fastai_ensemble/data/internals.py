@@ -166,7 +166,7 @@ def resizing_of(tfm: Transform, size: Size) -> Resizing | None:
         return (tfm.final_size[0] / width, tfm.final_size[1] / height), tuple(tfm.size)
     if isinstance(tfm, augment.RandomResizedCropGPU):
         tfm.before_call(torch.empty(0, height, width), VALIDATION)
-        return (tfm.size[1] / tfm.cp_size[1], tfm.size[0] / tfm.cp_size[0]), (tfm.size[1], tfm.size[0])
+        return (tfm.size[1] / tfm.crop.size[0], tfm.size[0] / tfm.crop.size[1]), (tfm.size[1], tfm.size[0])
     if isinstance(tfm, augment.AffineCoordTfm):
         new = size if tfm.cp_size is None else (tfm.cp_size[1], tfm.cp_size[0])
         return (new[0] / width, new[1] / height), new

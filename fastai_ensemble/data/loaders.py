@@ -87,7 +87,7 @@ class DetectionDataLoaders(DataLoaders):
     """`DataLoaders` of images, boxes and labels. The items are the image files, and label 0 is the background."""
 
     @classmethod
-    @delegates(DataLoaders.from_dblock, but=["bs"])
+    @delegates(DataBlock.dataloaders, but=["source", "bs"])
     def from_detections(
         cls,
         truth: DetectionSet | AnnotationFile,

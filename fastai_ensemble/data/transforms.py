@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from fastai.data.core import TfmdLists
 from fastai.data.transforms import ToTensor
 from fastai.torch_core import TensorImage, TensorMask, TensorMultiCategory
-from fastai.vision.augment import RandomResizedCrop
 from fastai.vision.core import BBoxLabeler, PILImage, PILMask, TensorBBox
 from fasttransform import DisplayedTransform, Transform
 from PIL import Image
@@ -65,14 +64,6 @@ class DefaultSize(ResizeShorter):
 
     def __init__(self, size: int = 800, max_size: int = 1333) -> None:
         super().__init__(size, max_size, enlarge=False)
-
-
-class BoxResizedCrop(RandomResizedCrop):
-    """fastai's own, but for its second crop on validation, which takes the boxes to be at their original size."""
-
-    def encodes(self, boxes: TensorBBox):  # type: ignore[no-untyped-def]
-        boxes = boxes.crop_pad(self.cp_size, self.tl, orig_sz=self.orig_sz, resize_to=self.final_size)
-        return TensorBBox(boxes, img_size=self.final_size).crop_pad(self.size)
 
 
 class ResizeForModel(Transform):
