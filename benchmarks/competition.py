@@ -19,8 +19,6 @@ from fastai_ensemble import (
     oof_preds,
     tune_fusion,
 )
-from fastai_ensemble.data.annotations import as_set
-from fastai_ensemble.formats.voc import read_voc
 
 LAYOUT = "name score x1 y1 x2 y2"
 
@@ -47,7 +45,7 @@ def compete(path):
 def host(path):
     """Lay BCCD out as a competition, and return the hidden truth: that of its val and test images."""
     bccd = data_folder("bccd")
-    truth = as_set(read_voc(bccd / "Annotations", bccd / "JPEGImages"))
+    truth = DetectionDataLoaders.from_voc(bccd / "Annotations", bccd / "JPEGImages", valid_pct=1).truth()
     public = set((bccd / "ImageSets/Main/train.txt").read_text().split())
     files = [path / ("train" if file.stem in public else "test") / file.name for file in truth.items]
     for original, file in zip(truth.items, files):

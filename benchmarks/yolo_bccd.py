@@ -10,18 +10,16 @@ from common import best_times, print_header, print_row
 from detectors import CACHE, bccd_loaders, quiet_learner
 
 from fastai_ensemble import DetectionDataLoaders, DetectionSet, mean_ap
-from fastai_ensemble.data.labelling import annotations_in
 
 SIDE = 320
 
 
 def write_data_set(root):
     dls = bccd_loaders()
-    annotations = annotations_in(dls.train_ds)
-    for split, files in (("train", dls.train.items), ("val", dls.valid.items)):
-        annotations.truth[[*map(annotations.position, files)]].save_yolo(root / split / "labels")
+    for split, truth in (("train", dls.truth(0)), ("val", dls.truth(1))):
+        truth.save_yolo(root / split / "labels")
         (root / split / "images").mkdir()
-        for file in files:
+        for file in truth.items:
             shutil.copyfile(file, root / split / "images" / file.name)
     (root / "data.yaml").write_text(f"train: train/images\nval: val/images\nnames: {list(dls.vocab[1:])}\n")
     return root / "data.yaml"

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch.distributed as dist
 
-Value = TypeVar("Value")
 _KINDS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)
 
 
@@ -21,7 +19,7 @@ def own_shard(n_items: int) -> range:
     return range(rank * n_items // world, (rank + 1) * n_items // world)
 
 
-def gather(value: Value) -> list[Value]:
+def gather[Value](value: Value) -> list[Value]:
     """Every rank's `value`, in rank order. All ranks must call this."""
     values = [value] * world_size()
     if len(values) > 1:

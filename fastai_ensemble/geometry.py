@@ -1,13 +1,26 @@
-"""Maps between pixel coordinates, as 3×3 matrices on `(x, y, 1)`, and the cutting of an image into windows."""
+"""Sizes, maps between pixel coordinates as 3×3 matrices on `(x, y, 1)`, and the cutting of an image into windows."""
 
 import math
 
 import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
 
 Size = tuple[int, int]
 """`(width, height)`."""
 Window = tuple[int, int, int, int]
 """`x1, y1, x2, y2`."""
+RawImage = Image.Image | Tensor
+"""A PIL image or a `[..., C, H, W]` tensor."""
+
+
+def size_of(image: RawImage) -> Size:
+    """The `(width, height)` of an image."""
+    if not isinstance(image, Tensor):
+        return image.width, image.height
+    with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors take 20 µs to tell their shape.
+        return image.shape[-1], image.shape[-2]
 
 
 def affine(zoom: tuple[float, float] = (1, 1), shift: tuple[float, float] = (0, 0)) -> np.ndarray:

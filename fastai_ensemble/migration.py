@@ -45,7 +45,7 @@ def _builtin_type(name: str) -> object:
 def _installed(module: str, qualname: str) -> Any:
     try:
         found = reduce(getattr, qualname.split("."), import_module(module))
-    except (ImportError, AttributeError):
+    except ImportError, AttributeError:
         return None
     return getattr(found, "__func__", found)
 

@@ -260,7 +260,7 @@ def test_skipping_goes_on_and_lists_what_it_left_out(tmp_path):
     files, learn = list(dls.valid_ds.items), plain_learner(dls, NanOnMirroredGreen())
     cut_short(files[0])
     files[5].unlink()
-    with pytest.warns(match="skipped 4 images"):
+    with pytest.warns(match="skipped 4 of"):
         preds, targs = learn.tta_wbf(errors="skip")
         together, same_targs = ensemble_wbf([plain_learner(dls), learn, learn], errors="skip")
     assert preds.skipped == [files[index] for index in (0, 2, 5, 6)] and "4 skipped" in repr(preds)

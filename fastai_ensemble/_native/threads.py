@@ -5,11 +5,10 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-Job = TypeVar("Job")
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -23,7 +22,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_helpers.cache_clear)
 
 
-def run_jobs(work: Callable[[Job], None], jobs: Iterable[Job]) -> None:
+def run_jobs[Job](work: Callable[[Job], None], jobs: Iterable[Job]) -> None:
     """Call `work` on every job, on up to `torch.get_num_threads()` threads, the caller's among them."""
     jobs = list(jobs)
     if len(jobs) == 1:
@@ -54,7 +53,7 @@ def _openmp_parallel() -> Any:
     return parallel
 
 
-def run_between_passes(work: Callable[[Job], None], jobs: Iterable[Job]) -> None:
+def run_between_passes[Job](work: Callable[[Job], None], jobs: Iterable[Job]) -> None:
     """`run_jobs` on torch's own threads. After a model's pass they spin for some milliseconds, and crowd ours out."""
     jobs, parallel = list(jobs), _openmp_parallel()
     if parallel is None or min(len(jobs), torch.get_num_threads()) < 2:

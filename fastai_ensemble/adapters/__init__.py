@@ -23,6 +23,7 @@ __all__ = [
     "Stats",
     "adapt",
     "as_module",
+    "family_of",
 ]
 
 FAMILIES: list[type[Detector]] = [
@@ -45,3 +46,8 @@ def adapt(
                 return family(model, module, vocab, decode, classes)
     kind = ExportedDetector if ExportedDetector.recognises(model) else Detector
     return kind(model, next(filter(names_of, modules), modules[0]), vocab, decode, classes)
+
+
+def family_of(model: nn.Module, classes: Classes | None = None) -> Detector:
+    """The adapter for asking about the model itself. With a `decode` that is never called, no output is refused."""
+    return adapt(model, None, lambda *_: [], classes)

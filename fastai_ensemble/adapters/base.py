@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from ..detections import Detections, checks
 from ..detections.columns import BoxColumns, offsets_of
 from ..detections.vocab import classes_in, first_class
+from ..geometry import size_of
 from ..modes import modes_restored
 from .classes import labels_by_name
 from .grid import is_yolo_grid, read_grid
 from .matching import MatchedModel
-from .outputs import BatchBoxes, as_record, describe, read_plain, size_of_batch
+from .outputs import BatchBoxes, as_record, describe, read_plain
 from .precision import float_outputs, unnormalised_layers
 from .spec import InputSpec, InvalidOutput, Preprocessing
 from .wrappers import classes_handed_on, one_of_each, plant_plain, signatures
@@ -140,7 +141,7 @@ class Detector(MatchedModel):
         if not isinstance(output, list | tuple) or not all(hasattr(one, "xyxy") for one in output):
             return output
         vocab = self.vocab if self.label_of_class is None else None
-        return [as_record(Detections.from_supervision(one, vocab=vocab), size_of_batch(images)) for one in output]
+        return [as_record(Detections.from_supervision(one, vocab=vocab), size_of(images)) for one in output]
 
     def find(self, output: object, images: Tensor) -> BatchBoxes:
         """The boxes in `output`, by the user's `decode` or else by `read`."""

@@ -45,7 +45,7 @@ def folded_weights(conv: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor] | None:
         expected = activation_of(norm)(F.batch_norm(trial, mean, variance, scale, shift, eps=eps))
         if not torch.allclose(type(norm).forward(norm, trial), expected, 1e-5, 1e-5):
             return None
-    except (TypeError, ValueError, RuntimeError):  # It takes more arguments, or other shapes.
+    except TypeError, ValueError, RuntimeError:  # It takes more arguments, or other shapes.
         return None
     weight, bias = fuse_conv_bn_weights(conv.weight, conv.bias, mean, variance, eps, scale, shift)
     return weight.detach(), bias.detach()
@@ -61,7 +61,7 @@ class Folded(Tensor):
     computed: Tensor | None
 
     @staticmethod
-    def __new__(cls, norm: nn.Module, normalised: Tensor, compute: Callable[[], Tensor]) -> "Folded":
+    def __new__(cls, norm: nn.Module, normalised: Tensor, compute: Callable[[], Tensor]) -> Folded:
         self: Any = Tensor._make_wrapper_subclass(
             cls, normalised.shape, dtype=normalised.dtype, device=normalised.device
         )

@@ -1,6 +1,5 @@
 """Reading the masks that detectors give beside their boxes, and telling of what cannot be carried."""
 
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 from ..detections import masks as compact
 from ..detections.painting import pixel_windows
 from ..geometry import Size, map_boxes, stretch
+from ..messages import warn
 
 _FAINT = 5
 """Of 255. The crop of a soft mask ends where it falls below this."""
@@ -21,9 +21,7 @@ _NOT_CARRIED = {
 
 
 def warn_of_loss(what: str) -> None:
-    warnings.warn(
-        f"the model gives {what}, which views and fusion cannot carry; only its upright boxes are kept", stacklevel=2
-    )
+    warn(f"the model gives {what}, which views and fusion cannot carry; only its upright boxes are kept")
 
 
 def warn_of_lost_keys(keys: Iterable[str]) -> None:

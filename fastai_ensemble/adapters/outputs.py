@@ -11,7 +11,7 @@ from ..detections import Detections, DetectionSet, checks
 from ..detections.columns import FIELD_PREFIX, NO_FIELDS, Fields
 from ..detections.masks import MASK, MASKS
 from ..detections.vocab import common_vocab
-from ..geometry import Size
+from ..geometry import Size, size_of
 from .instances import nan_flags, read_planes, warn_of_lost_keys
 
 _KEYS, _MASK_KEYS = ("boxes", "scores", "labels"), (MASKS, "mask", "pred_masks")
@@ -107,18 +107,14 @@ def as_record(found: Detections, size: Size) -> dict[str, Any]:
     return record
 
 
-def size_of_batch(images: Tensor) -> Size:
-    return images.shape[-1], images.shape[-2]
-
-
 def read_plain(output: object, images: Tensor) -> BatchBoxes | None:
     """What the `output` for `images` holds, or `None` if it is neither of those."""
     if isinstance(output, Tensor):
         return from_rows(output) if output.ndim == 3 and output.shape[2] == 6 else None
     if not isinstance(output, list | tuple | DetectionSet):
         return None
-    records = [as_record(one, size_of_batch(images)) if isinstance(one, Detections) else one for one in output]
+    records = [as_record(one, size_of(images)) if isinstance(one, Detections) else one for one in output]
     if not all(isinstance(one, Mapping) and one.keys() >= set(_KEYS) for one in records):
         return None
     names = common_vocab([one.vocab for one in output if isinstance(one, Detections)], "image")
-    return _from_records(records, size_of_batch(images))._replace(names=names)
+    return _from_records(records, size_of(images))._replace(names=names)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,6 +10,7 @@ import numpy as np
 from PIL import Image
 from torch import nn
 
+from ..messages import warn
 from .sizing import Sizing
 from .spec import UNNORMALISED, Preprocessing
 
@@ -64,12 +64,11 @@ def _load(name: str) -> object | None:
         return None
     try:
         return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         saved = os.listdir(name) if os.path.isdir(name) else []
         if "config.json" not in saved or "preprocessor_config.json" in saved:
-            warnings.warn(
+            warn(
                 f"the image processor of {name!r} could not be loaded, so the model gets the size and normalisation "
-                "that are usual in its family; to be sure of them, pass `processor=`",
-                stacklevel=5,
+                "that are usual in its family; to be sure of them, pass `processor=`"
             )
         return None

@@ -6,7 +6,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..geometry import Size
+from ..geometry import Size, size_of
 
 _SLACK = 1e-6
 """Keeps a product that should be whole from being rounded down."""
@@ -46,7 +46,7 @@ class Sizing:
 
     def resize(self, images: Tensor) -> Tensor:
         """`[B, C, H, W]` images at their size."""
-        width, height = self.size_for((images.shape[-1], images.shape[-2]))
+        width, height = self.size_for(size_of(images))
         if (height, width) == images.shape[-2:]:
             return images
         return F.interpolate(images, (height, width), mode=self.mode, antialias=self.antialias)

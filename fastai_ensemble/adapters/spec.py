@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ..geometry import Size
 from .sizing import Sizing
 
-Output = TypeVar("Output", covariant=True)
 Stats = tuple[Sequence[float], Sequence[float]]
 """The mean and standard deviation of each channel."""
 UNNORMALISED: Stats = ((0.0,), (1.0,))
@@ -78,7 +77,7 @@ class InvalidOutput(ValueError):
         return "the model's output holds NaN or infinity, as from weights that diverged or an overflow in 16 bits"
 
 
-class Adapter(Protocol[Output]):
+class Adapter[Output](Protocol):
     """A model, and how to read it. Only `prepare` changes any state."""
 
     @property

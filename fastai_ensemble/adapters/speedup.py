@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet, ref
 
 import torch
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from .folding import Folded, activation_of, folded_weights, norms_after
 from .layout import Layout, library_blocks
 
-Output = TypeVar("Output")
 Forward = Callable[[Tensor], Tensor]
 
 _WEIGHTS_PER_PIXEL = 40
@@ -185,7 +184,7 @@ class Speedup:
         layout = Layout(library_blocks(self.model) if images.is_cpu or not is_float32 else [])
         return _fast_layers(self.model, layout, images.is_cpu and is_float32), layout
 
-    def call(
+    def call[Output](
         self, forward: Callable[[Tensor], Output], images: Tensor, n_pixels: float, remake: Callable[[], Tensor]
     ) -> Output:
         """`forward(images)`, made cheaper if a run of about `n_pixels` earns the set-up back.

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from ..detections.masks import MASKS
+from ..geometry import size_of
 from .base import Detector, Target
 from .classes import Classes, labels_by_name, labels_by_position
 from .instances import read_logits, warn_of_lost_keys
 from .matching import Decode
-from .outputs import BatchBoxes, size_of_batch
+from .outputs import BatchBoxes
 from .processors import checkpoint_processor, read_processor
 from .sizing import Sizing
 from .spec import IMAGENET, UNNORMALISED, InputSpec, Preprocessing, Stats
@@ -153,7 +154,7 @@ class TransformersDetector(Detector):
         logits = torch.full_like(output["logits"], -9)
         logits[:, torch.arange(n_queries), rows[:, 5].long()] = rows[:, 4].logit().to(logits)
         logits[..., self.n_classes() :] = 0  # "No object", which a softmax then weighs each class against.
-        boxes = box_convert(rows[:, :4] / rows.new_tensor(_extent(images)), "xyxy", "cxcywh")
+        boxes = box_convert(rows[:, :4] / rows.new_tensor(size_of(images) * 2), "xyxy", "cxcywh")
         output["logits"], output["pred_boxes"] = logits, boxes.repeat(len(logits), 1, 1)
         return output
 
@@ -181,13 +182,13 @@ class TransformersDetector(Detector):
         rows = rows.cpu()  # One copy to the host.
         is_kept = (torch.arange(rows.shape[1]) < n_queries) | (rows[..., 4] >= _LEAST_RUNNER_UP)
         rows = rows[is_kept]
-        corners = rows[:, :4] * torch.tensor(_extent(images))
+        corners = rows[:, :4] * torch.tensor(size_of(images) * 2)
         found = BatchBoxes(corners, rows[:, 4], rows[:, 5], is_kept.sum(1).tolist(), are_own_classes=True)
         warn_of_lost_keys(fields)
         if fields.get("pred_masks") is None:
             return found
         planes = zip(fields["pred_masks"], queries.cpu(), is_kept, corners.split(found.counts))
-        size = size_of_batch(images)
+        size = size_of(images)
         masks = [read_logits(own[picked[kept]], within.numpy(), size) for own, picked, kept, within in planes]
         return found._replace(fields={MASKS: np.concatenate(masks)})
 
@@ -199,7 +200,7 @@ class TransformersDetector(Detector):
 
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
         boxes = torch.cat([target["boxes"] for target in targets])
-        boxes = box_convert(boxes / boxes.new_tensor(_extent(images)), "xyxy", "cxcywh")
+        boxes = box_convert(boxes / boxes.new_tensor(size_of(images) * 2), "xyxy", "cxcywh")
         per_image = boxes.split([len(target["boxes"]) for target in targets])
         labels = [{"class_labels": target["labels"], "boxes": own} for target, own in zip(targets, per_image)]
         # A Learner passes no keywords, so fill in the arguments before `labels`.
@@ -227,8 +228,3 @@ class TransformersDetector(Detector):
     def backbone(self) -> nn.Module | None:
         endings = (".backbone", ".vit", ".conv_encoder.model")
         return next((module for name, module in self.core.named_modules() if f".{name}".endswith(endings)), None)
-
-
-def _extent(images: Tensor) -> list[int]:
-    height, width = images.shape[-2:]
-    return [width, height, width, height]

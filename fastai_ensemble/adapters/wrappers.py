@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..detections import checks
+from ..geometry import size_of
 from .outputs import BatchBoxes
 
 
@@ -18,9 +19,7 @@ def one_of_each(n_classes: int, images: Tensor) -> Tensor:
     """`[n_classes, 6]` rows of confident boxes in `images`. No two overlap, or have one score."""
     classes, side = torch.arange(n_classes), math.ceil(math.sqrt(n_classes))
     corners = torch.stack([classes % side, classes // side], 1)
-    boxes = (
-        torch.cat([corners + 0.05, corners + 0.95], 1) * torch.tensor([images.shape[-1], images.shape[-2]] * 2) / side
-    )
+    boxes = torch.cat([corners + 0.05, corners + 0.95], 1) * torch.tensor(size_of(images) * 2) / side
     return torch.column_stack([boxes, torch.linspace(0.99, 0.9, n_classes), classes]).to(images.device)
 
 

@@ -13,12 +13,13 @@ from torchvision.ops import box_convert
 
 from ..detections.masks import MASKS
 from ..detections.vocab import classes_in, match_names
+from ..geometry import size_of
 from .base import Detector, Target
 from .classes import Classes, labels_by_name, labels_by_position
 from .grid import MAX_BOXES, in_order, read_grid
 from .instances import nan_flags, read_logits, warn_of_loss
 from .matching import Decode
-from .outputs import BatchBoxes, from_rows, is_box, size_of_batch
+from .outputs import BatchBoxes, from_rows, is_box
 from .sizing import Sizing
 from .spec import UNNORMALISED, InputSpec, Preprocessing
 
@@ -63,7 +64,7 @@ def _with_masks(found: BatchBoxes, cells: Tensor, coefficients: Tensor, output: 
     for image, own in enumerate(cells.to(coefficients.device).split(found.counts)):
         with torch.autocast(images.device.type, enabled=False):
             logits = torch.tensordot(coefficients[image, own].float(), prototypes[image].float(), 1)
-        masks.append(read_logits(logits, boxes[image].numpy(), size_of_batch(images)))
+        masks.append(read_logits(logits, boxes[image].numpy(), size_of(images)))
         spoiled.append(nan_flags(logits))
     return found._replace(scores=torch.cat(spoiled) + found.scores, fields={MASKS: np.concatenate(masks)})
 
@@ -219,10 +220,10 @@ class YoloDetector(Detector):
     def loss_inputs(self, images: Tensor, targets: list[Target]) -> tuple[object, ...]:
         if not self._has_criterion:
             self._make_criterion()
-        self._batch_size, (height, width) = len(images), images.shape[-2:]
+        self._batch_size = len(images)
         boxes, classes = (torch.cat([target[key] for target in targets]) for key in ("boxes", "labels"))
         owners = torch.cat([torch.full_like(target["labels"], image) for image, target in enumerate(targets)])
-        boxes = box_convert(boxes / boxes.new_tensor([width, height] * 2), "xyxy", "cxcywh")
+        boxes = box_convert(boxes / boxes.new_tensor(size_of(images) * 2), "xyxy", "cxcywh")
         return ({"img": images, "batch_idx": owners, "cls": classes, "bboxes": boxes},)
 
     def loss(self, output: Any) -> Tensor:

@@ -1,6 +1,5 @@
 """From what an annotation file says to a set of true boxes, and whether such a set can be right."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +14,7 @@ from ..formats.annotations import AnnotationFile
 from ..formats.boxes import to_pixels
 from ..formats.coco_masks import polygons_in_pixels
 from ..geometry import Size
+from ..messages import warn
 
 _FAINT = 0.3
 _MOST_ODD_BOXES = 1 / 3
@@ -54,7 +54,7 @@ def warn_of_twins(names: Sequence[str]) -> None:
     for name in names:
         if len(name) > 1 and (twin := first_of.setdefault(loose_name(name).rstrip("."), name)) != name:
             text = f"the classes {twin!r} and {name!r} are taken for two; if they are one, spell them alike"
-            return warnings.warn(text, stacklevel=5)
+            return warn(text)
 
 
 def check_truth(truth: DetectionSet) -> None:

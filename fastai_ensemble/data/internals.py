@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from fastai.callback.fp16 import AMPMode, MixedPrecision
@@ -17,7 +17,6 @@ from ..geometry import Size
 
 Loader = Any
 """A fastai or torch `DataLoader`, or a list of batches."""
-Dataset = TypeVar("Dataset")
 Resizing = tuple[tuple[float, float], Size]
 """What a transform does to an image: its zoom along x and y, and the size that it crops or pads to."""
 VALIDATION = 1
@@ -109,7 +108,7 @@ def input_getter(dataset: Datasets) -> Pipeline:
     return Pipeline(column_steps(dataset)[0][:-1], split_idx=VALIDATION)
 
 
-def as_validation(dataset: Dataset) -> Dataset:
+def as_validation[Dataset](dataset: Dataset) -> Dataset:
     """`dataset` without the transforms that only training has."""
     if isinstance(dataset, Datasets):
         return Datasets(tls=[as_validation(column) for column in dataset.tls], n_inp=dataset.n_inp)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +17,7 @@ from .contents import is_read_by_us
 from .internals import input_column
 
 Item = str | bytes | os.PathLike[str] | Image.Image | np.ndarray | Tensor
-Items: TypeAlias = Item | Iterable[object] | pd.DataFrame
+type Items = Item | Iterable[object] | pd.DataFrame
 """One image, several, a folder of them, or whatever else the learner's loader takes for items."""
 
 
@@ -35,7 +34,7 @@ def _as_readable(item: object, takes_depth: bool) -> object:
             return file  # Loading it would keep 8 of its bits.
         try:
             item.load()
-        except (OSError, SyntaxError):  # As its file, it fails in the run, which names it and can skip it.
+        except OSError, SyntaxError:  # As its file, it fails in the run, which names it and can skip it.
             if not (file := getattr(item, "filename", "")):
                 raise
             return file

@@ -11,7 +11,7 @@ from ..detections.catalog import Catalog
 from ..detections.ids import complete_ids
 from ..detections.joining import joint_category_ids
 from ..detections.vocab import first_class, joint_vocab, match_names
-from ..formats.json_files import Id
+from ..formats.ids import Id
 from ..geometry import Size
 from ..views import SingleView
 from .internals import column_steps

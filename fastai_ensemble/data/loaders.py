@@ -4,9 +4,10 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 import pandas as pd
+import torch
 from fastai.data.block import DataBlock, TransformBlock
 from fastai.data.core import DataLoaders
 from fastai.data.transforms import IntToFloatTensor, MultiCategorize
@@ -35,13 +36,14 @@ from .annotations import as_set, check_truth, warn_of_twins
 from .fitting import fit_for_boxes
 from .frames import header_of, in_upright_frame
 from .internals import cast_targets
+from .labelling import annotations_in
 from .reading import ReadImage, usual_ranges
 from .showing import DetectionDL
 from .splits import Splitter, choose_splits
 from .transforms import AnnotatedColumn, Annotations, BoxLabeler, DefaultSize, GetBoxes, GetMasks, GetNames, pad_samples
 
 PathLike = str | os.PathLike[str]
-Transforms: TypeAlias = Transform | Sequence[Transform] | None
+type Transforms = Transform | Sequence[Transform] | None
 
 
 def _check_repeats(truth: DetectionSet, files: list[Path]) -> None:
@@ -154,13 +156,18 @@ class DetectionDataLoaders(DataLoaders):
         train_dl = dls.train if train else dls.train.new(dls.train_ds.new_empty())
         return cls(train_dl, *dls.loaders[1:], path=dls.path, device=dls.device)
 
-    @classmethod
-    @delegates(from_detections.__func__, but=["truth", "valid_pct", "seed", "splitter", "frame"])
-    def for_classes(cls, classes: Iterable[str], **kwargs: Any) -> Self:
-        """Loaders without images, for a learner that only predicts. See `from_detections` for the other arguments."""
-        with tempfile.TemporaryDirectory() as folder:  # fastai sets its transforms up on an image.
-            Image.new("RGB", (64, 64)).save(file := Path(folder) / "blank.png")
-            return cls.from_detections(DetectionSet([Detections([], None, [])], [file], classes), **kwargs).new_empty()
+    def truth(self, ds_idx: int = 1) -> DetectionSet:
+        """The true boxes of a loader's images in their own pixels, as `get_preds` gives them, without a model.
+
+        Args:
+            ds_idx: 0 for the training images, 1 for the validation images, and 2 for a labelled test split.
+        """
+        if not 0 <= ds_idx < len(self.loaders):
+            raise ValueError(f"`ds_idx` is {ds_idx}, but there are {len(self.loaders)} loaders")
+        dataset = self[ds_idx].dataset
+        if (annotations := annotations_in(dataset)) is None:
+            raise ValueError(f"loader {ds_idx} has no labels")
+        return annotations.truth[[*map(annotations.position, dataset.items)]]
 
     @classmethod
     @delegates(from_detections.__func__, but=["truth"])
@@ -258,3 +265,11 @@ class DetectionDataLoaders(DataLoaders):
         if not isinstance(header, bool | None):
             raise TypeError(f"`header` is {header!r}; pass True if the first line names the columns, or else False")
         return cls.from_df(CsvFile(path, header), path.parent if image_folder is None else image_folder, **kwargs)
+
+
+def empty_loaders(classes: Iterable[str], device: torch.device) -> DetectionDataLoaders:
+    """Loaders without images, for a learner that only predicts."""
+    with tempfile.TemporaryDirectory() as folder:  # fastai sets its transforms up on an image.
+        Image.new("RGB", (64, 64)).save(file := Path(folder) / "blank.png")
+        blank = DetectionSet([Detections([], None, [])], [file], classes)
+        return DetectionDataLoaders.from_detections(blank, device=device).new_empty()

@@ -17,8 +17,7 @@ from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
-from ..geometry import Size, affine, map_boxes, stretch
-from ..tta import RawImage, size_of
+from ..geometry import RawImage, Size, affine, map_boxes, size_of, stretch
 from ..views import Views
 from .internals import VALIDATION
 

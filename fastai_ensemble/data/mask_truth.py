@@ -13,8 +13,7 @@ from fasttransform import Transform, retain_type
 from PIL import Image
 from torch import Tensor
 
-from ..geometry import Size
-from ..tta import RawImage, size_of
+from ..geometry import RawImage, Size, size_of
 from .internals import VALIDATION, Loader, is_training_only, resizing_of, transforms_of
 from .mask_probe import as_planes
 from .transforms import MaskBookkeeping

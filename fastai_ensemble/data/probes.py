@@ -10,8 +10,7 @@ from fastai.vision.core import TensorBBox
 from fasttransform import Transform
 from torch import Tensor
 
-from ..geometry import Size, affine, map_boxes, stretch
-from ..tta import RawImage, size_of
+from ..geometry import RawImage, Size, affine, map_boxes, size_of, stretch
 from .internals import VALIDATION
 
 Probe = Callable[[Transform, RawImage, bool], tuple[RawImage, np.ndarray]]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..formats.depth import UNIT, PixelRange, ask_for_range, evident_range, fits, own_range
 from ..formats.images import RangeOf, open_upright, read_header, read_pixels
-from ..formats.json_files import naming
+from ..messages import naming
 from .contents import files_of
 from .internals import fresh_header, opens_in_8_bits
 
@@ -50,7 +50,7 @@ def check_depth(dataset: object) -> None:
     for file in files[:: 1 + len(files) // _N_CHECKED]:
         try:
             pixels = read_pixels(file) if read_header(file).is_deep else None
-        except (OSError, SyntaxError):  # The run names it, and can skip it.
+        except OSError, SyntaxError:  # The run names it, and can skip it.
             continue
         if isinstance(pixels, np.ndarray) and pixels.any():
             low, high = own_range(pixels)

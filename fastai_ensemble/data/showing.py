@@ -8,6 +8,7 @@ from fastai.data.core import TfmdDL
 from matplotlib.axes import Axes
 
 from ..detections import Detections
+from ..geometry import size_of
 from ..plotting.boxes import Panel, show_panels
 from .labelling import vocab_in
 
@@ -17,7 +18,7 @@ class DetectionDL(TfmdDL):
 
     def _panel(self, sample: Sequence[Any]) -> Panel:
         image, *target = sample
-        size, vocab = (image.shape[-1], image.shape[-2]), vocab_in(self)
+        size, vocab = size_of(image), vocab_in(self)
         if not target or vocab is None:
             return Panel(Detections([], None, [], size), image)
         labels = [vocab.index(name) for name in target[1].lbl]

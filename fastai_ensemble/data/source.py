@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, MutableMapping, Sequence
 from functools import cached_property
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -14,18 +14,17 @@ from PIL import Image
 from torch import Tensor
 
 from ..formats.paths import File
-from ..geometry import Size, affine
-from ..tta import MappedImage, RawImage, size_of
+from ..geometry import RawImage, Size, affine, size_of
+from ..tta import MappedImage
 from .contents import files_of, items_of
 from .internals import Loader, as_validation, image_class, in_own_mode, input_column, n_workers, transforms_of
 from .probes import Probe, with_boxes
 from .uncropped import run_uncropped
 
-Truth = TypeVar("Truth", covariant=True)
 _MAX_THREADS = 8
 
 
-class TruthReader(Protocol[Truth]):
+class TruthReader[Truth](Protocol):
     """How a task gets an image's truth, in the original image's pixels."""
 
     def annotated(self, item: object) -> Truth | None:
@@ -62,7 +61,7 @@ def scaler_of(loader: Loader) -> PointScaler | None:
     return next((tfm for tfm in transforms_of(loader, "after_item") if isinstance(tfm, PointScaler)), None)
 
 
-class LoaderSource(Generic[Truth]):
+class LoaderSource[Truth]:
     """The images of `dataset`, through the transforms of `loader` as in validation, and last through `finish`."""
 
     def __init__(
@@ -80,7 +79,7 @@ class LoaderSource(Generic[Truth]):
         self.n_threads, self.probe = min(n_workers(loader), _MAX_THREADS), probe
         self._decoded: MutableMapping[int, RawImage] = WeakValueDictionary()
 
-    def share_images(self, other: "LoaderSource[Any]") -> None:
+    def share_images(self, other: LoaderSource[Any]) -> None:
         """Use the images that `other` holds at the time, if both would decode the same. One may take gigabytes."""
         kind = image_class(self.dataset)
         if kind is not None and kind is image_class(other.dataset) and self.files and self.files == other.files:

@@ -1,12 +1,12 @@
 """Which images of a data set are for training, for validation and for testing."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from fastai.data.transforms import RandomSplitter
 
 from ..formats.annotations import Split
+from ..messages import warn
 
 Splitter = Callable[[list[Path]], Iterable[Iterable[int]]]
 _USUAL_SHARE = 0.2
@@ -38,7 +38,7 @@ def choose_splits(
     if valid and valid_pct is None and splitter is None:
         if shared := {files[position] for position in train}.intersection(files[position] for position in valid):
             text = f"the data set validates on {len(shared):,} images that it trains on; `valid_pct=` splits it anew"
-            warnings.warn(text, stacklevel=4)
+            warn(text)
     else:
         pool = sorted({*train, *valid}) if own else range(len(files))
         pooled, share = [files[position] for position in pool], _USUAL_SHARE if valid_pct is None else valid_pct

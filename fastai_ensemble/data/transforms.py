@@ -16,7 +16,7 @@ from PIL import Image
 
 from ..adapters.sizing import Sizing
 from ..detections import Detections, DetectionSet
-from ..formats.json_files import number_key
+from ..formats.ids import number_key
 from ..formats.paths import File
 from ..geometry import Size
 from .instances import as_layers, as_regions
@@ -127,7 +127,7 @@ class Annotations:
             raise ValueError(f"{item} is not among the annotated images; leave out `with_labels` for new ones")
         return position
 
-    def emptied(self) -> "Annotations":
+    def emptied(self) -> Annotations:
         """The classes and their ids alone."""
         return Annotations(DetectionSet([], [], self.truth.vocab, category_ids=self.truth.catalog.category_ids))
 

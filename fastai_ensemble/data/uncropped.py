@@ -13,8 +13,8 @@ from fasttransform import Transform, retain_type
 from PIL import Image
 from torch import Tensor
 
-from ..geometry import affine, map_boxes, stretch
-from ..tta import MappedImage, RawImage, size_of
+from ..geometry import RawImage, affine, map_boxes, size_of, stretch
+from ..tta import MappedImage
 from .internals import VALIDATION, Resizing, is_training_only, resizing_of
 from .mask_probe import as_planes
 from .probes import Probe

@@ -4,9 +4,9 @@ import filecmp
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self
 
-from ..formats.json_files import Id, number_key
+from ..formats.ids import Id, number_key
 from ..formats.paths import File, FileIndex, as_posix
 from ..views import SingleView
 from .catalog import Catalog
@@ -14,8 +14,6 @@ from .columns import BoxColumns
 from .ids import ids_of
 from .vocab import common_vocab, first_class
 
-Value = TypeVar("Value")
-Set = TypeVar("Set", bound="Cataloged")
 _N_FILES_COMPARED = 8
 
 
@@ -31,7 +29,7 @@ class Cataloged(Protocol):
 def _same_items(first: list[object] | None, other: list[object] | None) -> bool:
     try:
         return first is other or first == other
-    except (RuntimeError, ValueError):  # Arrays and tensors as items have no one truth value.
+    except RuntimeError, ValueError:  # Arrays and tensors as items have no one truth value.
         return False
 
 
@@ -42,7 +40,7 @@ def _disagreement(what: str, names: tuple[str, str], image: int, first: object, 
     )
 
 
-def _merge(
+def _merge[Value](
     what: str, names: tuple[str, str], first: list[Value] | None, other: list[Value] | None
 ) -> list[Value] | None:
     """Two lists of one value per image as one, where `None` is unknown."""
@@ -113,7 +111,7 @@ def order_like(own: Catalog, like: Catalog) -> list[int] | None:
     return order if len(order) == len(found) and len(set(order)) == n_different else None
 
 
-def in_one_order(sets: Sequence[Set]) -> list[Set]:
+def in_one_order[Set: Cataloged](sets: Sequence[Set]) -> list[Set]:
     """`sets` in the order of the first. One whose images cannot be told to be the first's is left as it is."""
     first, ordered = sets[0].catalog, [sets[0]]
     for one in sets[1:]:

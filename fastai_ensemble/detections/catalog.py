@@ -3,27 +3,25 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from PIL import Image
 from torch import Tensor
 
-from ..formats.json_files import Id
+from ..formats.ids import Id
 from ..formats.paths import File
 from ..geometry import Size
 from ..views import SingleView
 
-Value = TypeVar("Value", covariant=True)
 
-
-class Lookup(Protocol[Value]):
+class Lookup[Value](Protocol):
     """A value for each image, which may be made only when it is asked for."""
 
     def __getitem__(self, index: int, /) -> Value: ...
 
 
 @dataclass(frozen=True)
-class Picked(Generic[Value]):
+class Picked[Value]:
     """Some `rows` of a `Lookup`."""
 
     whole: Lookup[Value]
@@ -34,7 +32,7 @@ class Picked(Generic[Value]):
 
 
 @dataclass(frozen=True)
-class Chained(Generic[Value]):
+class Chained[Value]:
     """A `Lookup` of `n_first` values, and then another."""
 
     first: Lookup[Value]
@@ -52,7 +50,7 @@ class Skipped(NamedTuple):
     reason: str
 
 
-def _pick(values: list[Value] | None, rows: list[int]) -> list[Value] | None:
+def _pick[Value](values: list[Value] | None, rows: list[int]) -> list[Value] | None:
     return None if values is None else [values[row] for row in rows]
 
 
@@ -89,11 +87,11 @@ class Catalog:
         files = self.files or [item if isinstance(item, str | os.PathLike) else None for item in self.items]
         return files if any(files) or not files else None
 
-    def of_source(self, shared: "Catalog") -> "Catalog":
+    def of_source(self, shared: Catalog) -> Catalog:
         """`shared`, which is of the same images, with what this one knows of the source that made the boxes."""
         return replace(shared, known_labels=self.known_labels, view=self.view, zooms=self.zooms)
 
-    def take(self, rows: list[int]) -> "Catalog":
+    def take(self, rows: list[int]) -> Catalog:
         images = None if self.images is None else Picked(self.images, rows)
         sizes, items, ids = [self.sizes[row] for row in rows], _pick(self.items, rows), _pick(self.image_ids, rows)
         return replace(

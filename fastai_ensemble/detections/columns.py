@@ -31,11 +31,11 @@ class BoxColumns(NamedTuple):
     """`[N]` int64."""
     fields: Fields = NO_FIELDS
 
-    def take(self, rows: slice | np.ndarray) -> "BoxColumns":
+    def take(self, rows: slice | np.ndarray) -> BoxColumns:
         scores, fields = self.scores, self.fields and {name: one[rows] for name, one in self.fields.items()}
         return BoxColumns(self.boxes[rows], None if scores is None else scores[rows], self.labels[rows], fields)
 
-    def mapped(self, matrices: np.ndarray) -> "BoxColumns":
+    def mapped(self, matrices: np.ndarray) -> BoxColumns:
         """In other pixels, through one `[3, 3]` map or one for each box."""
         mapped = self._replace(boxes=map_boxes(self.boxes, matrices).astype(np.float32))
         return mapped if self.masks is None else mapped.with_masks(map_masks(self.masks, matrices))
@@ -45,7 +45,7 @@ class BoxColumns(NamedTuple):
         """`[N]` records of `masks.MASK`, if the boxes have masks."""
         return self.fields.get(MASKS)
 
-    def with_masks(self, masks: np.ndarray | None) -> "BoxColumns":
+    def with_masks(self, masks: np.ndarray | None) -> BoxColumns:
         return self._replace(fields={**self.numeric_fields, **({} if masks is None else {MASKS: masks})})
 
     @property

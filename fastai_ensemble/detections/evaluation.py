@@ -9,7 +9,7 @@ import hotcoco
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..formats.json_files import naming
+from ..messages import naming
 from .alignment import common_catalog, in_one_order
 from .columns import AREA
 from .ids import ids_of, sort_key
@@ -73,6 +73,21 @@ def has_objects(targs: DetectionSet) -> bool:
     return not targs.columns.crowd.all()
 
 
+def count_objects(targs: DetectionSet) -> np.ndarray:
+    """The number of boxes that count in each image."""
+    return np.bincount(targs.image_of_each_box()[~targs.columns.crowd], minlength=len(targs))
+
+
+def check_targs(targs: object) -> None:
+    if targs is None:
+        raise TypeError(
+            "`targs` is None, so the images have no labels to score against. Those of `items=` never have any; run on "
+            "the validation set, or on a labelled `dl=`"
+        )
+    if not isinstance(targs, DetectionSet):
+        raise TypeError(f"`targs` is a {type(targs).__name__}; pass the ground truth as a `DetectionSet`")
+
+
 def _most_objects(targs: DetectionSet) -> int:
     """The most objects that one image has of one class."""
     _, classes = np.unique(targs.columns.labels, return_inverse=True)
@@ -90,8 +105,7 @@ class Truth:
         self, targs: DetectionSet, max_dets: int | None = None, more_labels: ArrayLike = (), iou_type: IouType = "bbox"
     ) -> None:
         check_iou_type(iou_type)
-        if not isinstance(targs, DetectionSet):
-            raise TypeError(f"`targs` is a {type(targs).__name__}; pass the ground truth as a `DetectionSet`")
+        check_targs(targs)
         if not has_objects(targs):
             raise ValueError("`targs` holds no true box, so mAP is undefined; score images that have objects")
         if max_dets is None:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -13,11 +12,12 @@ from ..formats import submissions, tables, yolo
 from ..formats.boxes import to_pixels
 from ..formats.coco_masks import polygons_in_pixels
 from ..formats.csv_files import CsvFile, as_cell, write_csv
-from ..formats.json_files import Id, id_key
+from ..formats.ids import Id, id_key
 from ..formats.paths import short_names
 from ..formats.results import Results, read_results, write_results
 from ..formats.table_columns import Stated
 from ..formats.yolo_layout import names_under
+from ..messages import warn
 from .catalog import Catalog
 from .columns import BoxColumns, offsets_of
 from .foreign import Hints, find_images
@@ -46,9 +46,7 @@ def _file_names(catalog: Catalog, with_suffix: bool) -> list[str]:
 def _check_boxes(columns: BoxColumns, catalog: Catalog) -> None:
     columns.check(catalog.vocab)
     if columns.masks is not None:
-        warnings.warn(
-            "this format holds boxes alone; masks are kept in .json, and in `to_dataframe().rle`", stacklevel=5
-        )
+        warn("this format holds boxes alone; masks are kept in .json, and in `to_dataframe().rle`")
 
 
 def _objects(contents: Contents) -> Contents:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ from . import checks
 from .columns import BoxColumns, offsets_of
 from .vocab import match_names, preview
 
-MinScore: TypeAlias = float | Mapping[str, float] | Mapping[int, float] | pd.Series
+type MinScore = float | Mapping[str, float] | Mapping[int, float] | pd.Series
 """One threshold, or one for each of some classes."""
 Chosen = str | int | Iterable[str | int]
 """Classes, by name or by label."""

@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..formats.json_files import Id, id_key, naming, number_key
+from ..formats.ids import Id, id_key, number_key
 from ..formats.paths import File, FileIndex, as_posix, short_names, stem_of
 from ..formats.results import Results
+from ..messages import naming
 from . import checks
 from .alignment import check_contents
 from .catalog import Catalog
@@ -67,8 +68,8 @@ def _read_as_files(results: Results, files: list[File | None]) -> Reading:
     by_number = FileIndex(None if file is None else number_key(stem_of(file)) for file in files)
 
     @cache
-    def as_we_write() -> dict[str, list[int]]:
-        """`a.jpg` beside `y/a.jpg` would fit both by its tail."""
+    def by_short_name() -> dict[str, list[int]]:
+        """The names that our own files give. By its tail alone, `a.jpg` would fit `y/a.jpg` too."""
         positions: dict[str, list[int]] = {}
         for image, name in enumerate(short_names(files)):
             for spelling in {name, os.path.splitext(name)[0]}:
@@ -78,7 +79,7 @@ def _read_as_files(results: Results, files: list[File | None]) -> Reading:
     def position(value: Id) -> int:
         name = results.file_names.get(value) or id_key(value)
         found = by_name.find(name) or by_stem.find(name) or by_number.find(number_key(name))
-        found = found if len(found) < 2 else as_we_write().get(name, found)
+        found = found if len(found) < 2 else by_short_name().get(name, found)
         return found[0] if len(found) == 1 else -1
 
     reading = {value: position(value) for value in set(results.image_ids)}

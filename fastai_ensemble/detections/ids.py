@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 from os.path import realpath
 from typing import cast
 
-from ..formats.json_files import Id, id_key, number_key
+from ..formats.ids import Id, id_key, number_key
 from ..formats.paths import File, as_posix, name_of, stem_of
 from .catalog import Catalog
 

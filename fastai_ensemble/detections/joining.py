@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
-from typing import TypeVar
 
-from ..formats.json_files import Id
+from ..formats.ids import Id
 from .catalog import Catalog, Chained
 from .ids import complete_ids
 from .vocab import match_names
-
-Value = TypeVar("Value")
 
 
 def joint_category_ids(vocab: Sequence[str], catalogs: Iterable[Catalog]) -> list[Id | None] | None:
@@ -28,7 +25,7 @@ def join_catalogs(first: Catalog, second: Catalog) -> Catalog:
     if first.vocab != second.vocab or first.has_raw_ids != second.has_raw_ids:
         raise ValueError("only one of the sets has a vocab, so their classes cannot be matched; give the other one too")
 
-    def join(mine: Sequence[Value] | None, theirs: Sequence[Value] | None) -> list[Value | None]:
+    def join[Value](mine: Sequence[Value] | None, theirs: Sequence[Value] | None) -> list[Value | None]:
         return [*(mine or repeat(None, len(first.sizes))), *(theirs or repeat(None, len(second.sizes)))]
 
     files, known = join(first.image_files(), second.image_files()), (first.known_labels, second.known_labels)

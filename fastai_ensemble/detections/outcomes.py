@@ -18,7 +18,7 @@ class Outcomes(NamedTuple):
     scores: np.ndarray
     is_hit: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "Outcomes":
+    def take(self, rows: np.ndarray) -> Outcomes:
         return Outcomes(*(column[rows] for column in self))
 
     def counts(self, groups: np.ndarray, n_groups: int, thresholds: np.ndarray) -> np.ndarray:

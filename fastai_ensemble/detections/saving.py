@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..formats.coco_masks import RunLengths
-from ..formats.json_files import Id, id_key, naming
+from ..formats.ids import Id, id_key
 from ..formats.paths import short_names
 from ..formats.results import KEY, Metadata, Results
+from ..messages import naming
 from ..views import SingleView
 from . import checks
 from .catalog import Catalog, Skipped

@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Self, TypeVar, get_args, overload
+from typing import ClassVar, Self, get_args, overload
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ..formats.json_files import Id
+from ..formats.ids import Id
 from ..views import SingleView
 from . import checks, exports
 from .alignment import common_catalog, order_like
@@ -25,8 +25,6 @@ from .saving import Contents, Regions, encoded_masks, from_results
 from .single import Detections, Origin
 from .turns import Frame, check_frame
 from .vocab import common_vocab, joint_vocab, match_names
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -53,12 +51,12 @@ def _as_detections(value: object, position: int) -> Detections:
         raise type(error)(f"image {position}: {error}") from None
 
 
-def _plain(ids: Iterable[Value] | None) -> list[Value] | None:
+def _plain[Value](ids: Iterable[Value] | None) -> list[Value] | None:
     """Ids as Python's own numbers, where they came from an array or a tensor."""
     return None if ids is None else [one.item() if hasattr(one, "item") else one for one in ids]
 
 
-def _one_each(values: Iterable[Value] | None, name: str, expected: int, what: str) -> list[Value] | None:
+def _one_each[Value](values: Iterable[Value] | None, name: str, expected: int, what: str) -> list[Value] | None:
     listed = None if values is None else list(values)
     if listed is not None and len(listed) != expected:
         raise ValueError(f"`{name}` has {len(listed)} entries, but there are {expected} {what}; pass one for each")
@@ -197,7 +195,7 @@ class DetectionSet(OfImages, Sequence[Detections]):
         origins = None if self.origins is None else Picked(self.origins, images)
         return self.wrap(self.columns.take(rows), offsets, self.catalog.take(images), regions, origins)
 
-    def __add__(self, other: "DetectionSet") -> Self:
+    def __add__(self, other: DetectionSet) -> Self:
         if not isinstance(other, DetectionSet):
             return NotImplemented
         first, second = self, other
@@ -338,13 +336,13 @@ class DetectionSet(OfImages, Sequence[Detections]):
     def load(
         cls,
         path: str | os.PathLike[str],
-        like: "DetectionSet | None" = None,
+        like: DetectionSet | None = None,
         *,
         by: By | None = None,
         classes: ClassNames | None = None,
         frame: Frame | None = None,
         layout: str | None = None,
-    ) -> "DetectionSet":
+    ) -> DetectionSet:
         """Read predictions, of ours or of another framework.
 
         Args:

@@ -42,7 +42,7 @@ class Origin(NamedTuple):
     weights: np.ndarray | None = None
     """`[inputs, 2]`: its weight in each of those, in 65535ths, which keeps a large set small."""
 
-    def of_rows(self, rows: np.ndarray, n_fused: int) -> "Origin":
+    def of_rows(self, rows: np.ndarray, n_fused: int) -> Origin:
         """For the fused boxes `rows` alone."""
         new_row = np.full(n_fused + 1, -1, np.int32)  # The spare entry keeps -1 at -1.
         new_row[rows] = np.arange(len(rows))
@@ -112,7 +112,7 @@ class Detections:
     vocab: list[str] | None
     zoom: float | None
     """The pixels of a model's input for each of the image's, if that is known. It tells fusion what was too small."""
-    show: ClassVar[Callable[..., "Axes"]]
+    show: ClassVar[Callable[..., Axes]]
     """Added by `plotting`."""
 
     def __init__(
@@ -271,7 +271,7 @@ class Detections:
         """For each mask, the left, the top and the `[h, w]` booleans of a box that holds it."""
         return ((left, top, torch.from_numpy(flags)) for left, top, flags in crops_of(*self._masks_and_size()))
 
-    def _has_masks_of(self, other: "Detections") -> bool:
+    def _has_masks_of(self, other: Detections) -> bool:
         if not len(self) or self.columns.masks is None or other.columns.masks is None:
             return not len(self) or self.columns.masks is other.columns.masks
         sizes = [self._masks_and_size()[1]] * len(self)

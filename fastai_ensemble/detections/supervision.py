@@ -1,12 +1,12 @@
 """Between our arrays and supervision's `Detections`."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from ..messages import warn
 from .columns import BoxColumns
 from .vocab import match_names, preview
 
@@ -48,8 +48,6 @@ def read_supervision(found: Any, vocab: Iterable[str] | None) -> dict[str, Any]:
         name: one for name, one in data.items() if isinstance(one, np.ndarray) and one.ndim and one.dtype.kind in "biuf"
     }
     if fields.pop(_CORNERS, None) is not None:
-        warnings.warn(
-            "the detections have rotated boxes, of which only the upright boxes around are kept", stacklevel=3
-        )
+        warn("the detections have rotated boxes, of which only the upright boxes around are kept")
     columns = {"boxes": found.xyxy, "scores": found.confidence, "labels": labels}
     return columns | {"vocab": vocab, "fields": fields, "masks": found.mask}

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..geometry import Size
 from .coco_masks import Segmentation
-from .json_files import Id
+from .ids import Id
 
 Split = Literal["train", "valid", "test"]
 _SPLIT_OF_WORD: dict[str, Split] = {

@@ -1,19 +1,20 @@
 """Reading a COCO annotation file."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
+from ..messages import naming, warn
 from .annotations import AnnotationFile, as_stated_size
 from .boxes import Place, around_turned, first_invalid, to_corners
 from .coco_masks import Segmentation, as_segmentation, box_of
 from .folders import ImageFolder
-from .json_files import Id, id_key, naming, read_json
+from .ids import Id, id_key
+from .json_files import read_json
 
 _LEAST_SHARE, _MOST_ASTRAY = 0.05, 1 / 3
 """A mask must span this share of its box. Real sets have a few that do not."""
@@ -69,10 +70,7 @@ class MaskedDocument(Document):
     annotations: list[MaskedAnnotation] | None = None  # type: ignore[assignment]
 
 
-Listed = TypeVar("Listed", ListedImage, Category)
-
-
-def index_by_id(path: Path, records: list[Listed], section: str) -> dict[str, Listed]:
+def index_by_id[Listed: (ListedImage, Category)](path: Path, records: list[Listed], section: str) -> dict[str, Listed]:
     """The records of `section` by their `id_key`. Some tools repeat a record for each of its uses."""
     indexed: dict[str, Listed] = {}
     for position, record in enumerate(records):
@@ -136,7 +134,7 @@ def _check_masks(masks: list[Segmentation | None], corners: np.ndarray, is_crowd
         )
         if is_astray.mean() > _MOST_ASTRAY:
             raise ValueError(text)
-        warnings.warn(text, stacklevel=4)
+        warn(text)
 
 
 def _positions(ids: list[Id], listed: Mapping[str, object], field: str, section: str, place: Place) -> np.ndarray:

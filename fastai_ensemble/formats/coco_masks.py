@@ -24,7 +24,7 @@ class RunLengths(NamedTuple):
     """Compressed."""
 
     @classmethod
-    def of(cls, record: Mapping[str, Any]) -> "RunLengths":
+    def of(cls, record: Mapping[str, Any]) -> RunLengths:
         """From a dict with compressed or plain `counts`."""
         height, width = map(int, record["size"])
         if not (0 < height <= _MAX_SIDE and 0 < width <= _MAX_SIDE):
@@ -68,7 +68,7 @@ class RunLengths(NamedTuple):
         return left, top, np.cumsum(steps[:-1], dtype=np.int8).view(bool).reshape(width, height).T
 
     @classmethod
-    def of_crop(cls, left: int, top: int, flags: np.ndarray, size: Size) -> "RunLengths":
+    def of_crop(cls, left: int, top: int, flags: np.ndarray, size: Size) -> RunLengths:
         """`[h, w]` flags that lie within an image of `size`."""
         columns = np.zeros((flags.shape[1], flags.shape[0] + 2), bool)
         columns[:, 1:-1] = flags.T
@@ -81,7 +81,7 @@ class RunLengths(NamedTuple):
         return cls.of({"size": size[::-1], "counts": lengths if lengths[-1] else lengths[:-1]})
 
     @classmethod
-    def of_polygons(cls, polygons: Polygons, size: Size) -> "RunLengths":
+    def of_polygons(cls, polygons: Polygons, size: Size) -> RunLengths:
         parts = [coco_mask.fr_poly(one.ravel().tolist(), size[1], size[0]) for one in polygons]
         return cls.of(coco_mask.merge(parts) if parts else {"size": size[::-1], "counts": [size[0] * size[1]]})
 

@@ -1,13 +1,13 @@
 """Reading a folder with a COCO file for each split, as Roboflow and COCO itself lay them out."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 
+from ..messages import warn
 from .annotations import AnnotationFile, Split, split_in, split_of_path, without_unions
 from .coco import read_coco
-from .json_files import Id
+from .ids import Id
 from .paths import files_under, images_under
 
 
@@ -40,7 +40,7 @@ def _annotation_files(root: Path) -> dict[Split, Path]:
     folders, known = {file.parent for file in chosen.values()}, {file for own in found.values() for file in own}
     names = {file.name for file in chosen.values()}
     if others := [file for file in files if file not in known and (file.parent in folders or file.name in names)]:
-        warnings.warn(f"{root / others[0]} is named for no split, and is not read", stacklevel=4)
+        warn(f"{root / others[0]} is named for no split, and is not read")
     return chosen
 
 

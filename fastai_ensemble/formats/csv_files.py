@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from .json_files import naming
+from ..messages import naming
 from .paths import is_image
 from .writing import write_whole
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from .json_files import number_key
+from .ids import number_key
 from .paths import FileIndex, as_posix, images_under, is_image, stem_of
 
 

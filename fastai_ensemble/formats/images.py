@@ -51,7 +51,7 @@ def _opened(source: File | bytes) -> Iterator[tuple[Image.Image, BinaryIO]]:
     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         try:
             image = Image.open(file)
-        except (UnidentifiedImageError, ImportError):  # Ultralytics patches `open` to look for a plugin then.
+        except UnidentifiedImageError, ImportError:  # Ultralytics patches `open` to look for a plugin then.
             raise UnidentifiedImageError(
                 "Pillow cannot identify it; of TIFFs with over 8 bits, it reads one channel of up to 32, or three of 16"
             ) from None

@@ -2,15 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-Id = int | float | str
-"""An id as a file gives it."""
 _STEP = re.compile(r"\.(\w+)|\[(\d+)]")
 
 
@@ -34,7 +30,7 @@ def read_json(path: Path, kind: Any) -> Any:
     text = path.read_bytes()
     try:
         return msgspec.json.decode(text, type=kind, strict=False)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         pass  # Python's own parser takes the NaN that it writes and any Unicode, and tells the line of an error.
     try:
         content = json.loads(text)
@@ -44,28 +40,3 @@ def read_json(path: Path, kind: Any) -> Any:
         return msgspec.convert(content, kind, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(f"{path}{_explain(error, content)}") from None
-
-
-@contextmanager
-def naming(place: str | Callable[[], str]) -> Iterator[None]:
-    """Turn a fault of the data into a `ValueError` that starts with `place`, which may be worked out only then."""
-    try:
-        yield
-    except (KeyError, OverflowError, TypeError, ValueError) as error:
-        fault = f" lacks {error}" if isinstance(error, KeyError) else f": {error}"
-        raise ValueError(f"{place() if callable(place) else place}{fault}") from None
-
-
-def id_key(value: object) -> str:
-    """An id for looking up, under which `7`, `7.0` and `'7'` are one, as they are to those who write them."""
-    if type(value) in (int, str):
-        return str(value)
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise ValueError(f"the id {value!r} is neither a number nor text")
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-
-
-def number_key(value: Id) -> str:
-    """An `id_key` under which `'007'` is 7 too, as it is to tools that turn a file's stem into a number."""
-    key = id_key(value)
-    return key.lstrip("0") or "0" if key.isdecimal() else key

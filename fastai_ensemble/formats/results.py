@@ -15,11 +15,13 @@ import msgspec
 import numpy as np
 
 from ..geometry import Size
+from ..messages import naming
 from .annotations import as_stated_size
 from .boxes import check_scores, from_corners
 from .coco import Boxed, Document, MaskedDocument, boxes_of, category_name, index_by_id, masks_of
 from .coco_masks import RunLengths, Segmentation
-from .json_files import Id, id_key, naming, read_json
+from .ids import Id, id_key
+from .json_files import read_json
 from .writing import write_whole
 
 KEY, VERSION = "fastai_ensemble", 2

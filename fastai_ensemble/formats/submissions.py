@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..messages import naming
 from .boxes import BoxFormat, check_corners, check_scores, from_corners, to_corners
 from .csv_files import CsvFile, as_cell, from_cell, write_csv
-from .json_files import Id, naming
+from .ids import Id
 from .results import Results
 from .table_columns import plain_name
 
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
     box_format: BoxFormat
 
     @classmethod
-    def parse(cls, text: str) -> "Layout":
+    def parse(cls, text: str) -> Layout:
         words = text.split() if isinstance(text, str) else []
         rest = sorted(word for word in words if word not in ("score", "id", "name"))
         found = [box_format for box_format, own in _BOX_WORDS.items() if sorted(own) == rest]

@@ -1,7 +1,6 @@
 """Reading a table with a row for each box."""
 
 import re
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from ..geometry import Size
+from ..messages import naming, warn
 from .annotations import AnnotationFile, Split, as_class_name, as_stated_size, split_in
 from .boxes import Place, check_corners, check_scores, check_shares, to_corners
 from .csv_files import CsvFile, from_cell
 from .folders import ImageFolder
-from .json_files import Id, id_key, naming
+from .ids import Id, id_key
 from .table_columns import Columns, Stated, find_columns, plain_name
 
 ONLY_CLASS = "object"
@@ -40,7 +40,7 @@ class Table(NamedTuple):
     def place(self, row: int) -> str:
         return f"{self.where} {self.rows.index[row]}"
 
-    def take(self, rows: np.ndarray) -> "Table":
+    def take(self, rows: np.ndarray) -> Table:
         return self if rows.all() else self._replace(rows=self.rows[rows])
 
     def numbers(self, position: int) -> np.ndarray:
@@ -166,7 +166,7 @@ def _check_no_class_is_left(table: Table, owners: np.ndarray) -> None:
         advice = f"if {column.name!r} holds the classes, pass `label_col={column.name!r}`, or else `label_col=False`"
         if pd.Series(codes).groupby(owners).nunique().max() > 1 and not is_number:
             raise ValueError(f"no column is evidently the class; {advice}")
-        warnings.warn(f"no column is evidently the class, so every box is an {ONLY_CLASS!r}; {advice}", stacklevel=5)
+        warn(f"no column is evidently the class, so every box is an {ONLY_CLASS!r}; {advice}")
 
 
 def read_classes(table: Table) -> tuple[np.ndarray, list[str], list[Id] | None]:

@@ -6,10 +6,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from ..messages import naming
 from .annotations import AnnotationFile, as_stated_size
 from .boxes import around_turned, check_corners
 from .folders import ImageFolder
-from .json_files import naming
 from .paths import files_under
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..messages import naming
 from .annotations import AnnotationFile
 from .boxes import Place, check_corners, check_scores, check_shares, from_corners, to_corners
 from .coco_masks import Segmentation
-from .json_files import naming
 from .paths import FileIndex, files_under
 from .yolo_layout import NAMES_FILE, are_apart, find_layout
 

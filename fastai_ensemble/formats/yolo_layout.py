@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, get_args
 
 import yaml
 
+from ..messages import naming
 from .annotations import Split, split_in, split_of_path, without_unions
 from .folders import ImageFolder
-from .json_files import naming
 from .paths import as_posix, files_under, images_under, is_image
 
 NAMES_FILE = "classes.txt"

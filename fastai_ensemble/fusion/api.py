@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, TypeVar, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from ..detections.filtering import MinScore
 from ..detections.painting import NO_LIMITS
 from ..detections.single import Origin
 from ..detections.vocab import common_vocab
-from ..formats.json_files import naming
+from ..messages import naming
 from .fields import fused_fields
 from .options import Options, Settings, as_weights, make_options, of_each_source
 from .viewing import Viewing, scales_of, viewing_of
@@ -25,11 +25,10 @@ from .visibility import ALL_VISIBLE, of_classes
 if TYPE_CHECKING:
     from .pipeline import Output
 
-Source = TypeVar("Source", Detections, DetectionSet)
 _NO_SCORES = np.empty(0, np.float32)
 
 
-def fuse(
+def fuse[Source: (Detections, DetectionSet)](
     sources: Iterable[Source],
     method: str = "wbf",
     weights: Iterable[float] | None = None,
@@ -101,7 +100,7 @@ def _check_collection(sources: object) -> None:
         raise TypeError("`sources` is one `DetectionSet`, whose images would be merged; pass a list of sets")
 
 
-def _with_scaled_scores(source: Source, scale: float) -> Source:
+def _with_scaled_scores[Source: (Detections, DetectionSet)](source: Source, scale: float) -> Source:
     scaled, scores = copy.copy(source), source.columns.predicted_scores("a source")
     scaled.columns = source.columns._replace(scores=np.minimum(scores * np.float32(scale), 1))
     return scaled
@@ -126,7 +125,7 @@ def _fuse(
     vocab: list[str] | None,
     options: Options,
     viewing: Callable[[int, int], Viewing] | None,
-) -> tuple[BoxColumns, "Output"]:
+) -> tuple[BoxColumns, Output]:
     jobs = on_first_use("fusion.jobs")
     parts = [source.columns for source in sources]
     boxes, scores, labels, fields = zip(*parts)

@@ -26,7 +26,7 @@ class Members(NamedTuple):
     """Where each stands in the sources, laid end to end."""
     weights: np.ndarray
 
-    def take(self, chosen: np.ndarray | slice) -> "Members":
+    def take(self, chosen: np.ndarray | slice) -> Members:
         return Members(*(column[chosen] for column in self))
 
 

@@ -1,12 +1,11 @@
 """Warnings for a score that the model could not reach, whatever it has learned."""
 
-import warnings
-
 import numpy as np
 
 from ..adapters import Detector
 from ..detections import DetectionSet
 from ..detections.vocab import preview
+from ..messages import warn
 
 
 def warn_of_unknown_classes(detector: Detector, preds: DetectionSet, targs: DetectionSet) -> None:
@@ -18,17 +17,16 @@ def warn_of_unknown_classes(detector: Detector, preds: DetectionSet, targs: Dete
         return
     if added := vocab[len(detector.vocab or ()) :]:
         text = f"the learner's vocab lacks the classes {preview(added, 30)} of this data, so none of them will be found"
-        warnings.warn(text, stacklevel=5)
+        warn(text)
     if unmatched := detector.describe_unmatched():
-        warnings.warn(unmatched, stacklevel=5)
+        warn(unmatched)
 
 
 def warn_of_cap(detector: Detector, targs: DetectionSet) -> None:
     """The truth has more objects in an image than the model gives boxes."""
     cap, most = detector.max_boxes(), int(np.diff(targs.offsets).max(initial=0))
     if cap is not None and most > cap[0]:
-        warnings.warn(
+        warn(
             f"an image has more objects than the {cap[0]:,} boxes that the model gives, which caps its score; raise "
-            f"its `{cap[1]}`, or pass `views=Views(tile=...)` to `tta_wbf`",
-            stacklevel=5,
+            f"its `{cap[1]}`, or pass `views=Views(tile=...)` to `tta_wbf`"
         )

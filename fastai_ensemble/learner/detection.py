@@ -2,7 +2,6 @@
 
 import os
 import random
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -17,30 +16,30 @@ from fastcore.foundation import L
 from fastcore.meta import delegates
 from torch import Tensor, nn
 
-from ..adapters import Classes, Decode, Preprocessing, Stats, adapt, as_module
+from ..adapters import Classes, Decode, Preprocessing, Stats, as_module, family_of
 from ..adapters.classes import NO_CLASS, as_classes, names_of
 from ..adapters.exported import ExportedDetector
 from ..adapters.spec import IMAGENET, UNNORMALISED
 from ..adapters.transformers import TransformersDetector
-from ..data import DetectionDataLoaders
 from ..data.internals import Loader
 from ..data.items import Item, Items
 from ..data.labelling import vocab_in
+from ..data.loaders import empty_loaders
 from ..data.reading import check_depth
 from ..detections import Detections, checks, mean_ap
 from ..detections.vocab import classes_in
-from ..formats.json_files import naming
 from ..geometry import Size
+from ..messages import naming, warn
 from .inference import DetectorSettings, Inference, Predictions, detector_of
 from .runs import Errors
 from .training import DetectionCallback, backbone_and_head, model_loss
 from .validation import PlainDetections
 
 
-def _as_in_0_1_0(learn: "DetectionLearner") -> DetectorSettings:
+def _as_in_0_1_0(learn: DetectionLearner) -> DetectorSettings:
     """The settings under which a learner that 0.1.0 exported goes on with its own size, statistics and labels."""
     settings, vocab = learn.detector_settings, vocab_in(learn.dls)
-    detector, stats = adapt(learn.model, None, decode=lambda *_: []), None
+    detector, stats = family_of(learn.model), None
     if isinstance(detector, TransformersDetector):
         stats = UNNORMALISED if detector.family in ("rt_detr", "rt_detr_v2", "d_fine") else IMAGENET
     elif settings.classes is None and (settings.decode or detector.n_classes() is None):
@@ -120,7 +119,7 @@ class DetectionLearner(Learner):
 
 
 def _loaders_without_data(model: nn.Module, classes: Classes | None) -> DataLoaders:
-    detector = adapt(model, None, decode=lambda *_: [], classes=classes)
+    detector = family_of(model, classes)
     if not (names := detector.names or names_of(model) or detector.own_names()):
         raise ValueError(
             "with no `dls`, the classes are the model's, and it names none; pass `classes=` with a name for each "
@@ -128,22 +127,20 @@ def _loaders_without_data(model: nn.Module, classes: Classes | None) -> DataLoad
         )
     # What is not an ordinary module cannot be moved, and gets its images on the CPU or where its weights are.
     device = torch.device("cpu") if isinstance(detector, ExportedDetector) else default_device()
-    return DetectionDataLoaders.for_classes(
-        [name for name in dict.fromkeys(names) if name not in NO_CLASS], device=device
-    )
+    return empty_loaders([name for name in dict.fromkeys(names) if name not in NO_CLASS], device)
 
 
 def _make_ready(
     model: nn.Module, vocab: list[str] | None, classes: Classes | None, new_head: bool, decodes: bool
 ) -> None:
-    detector, names = adapt(model, None, lambda *_: [], classes), classes_in(vocab)
+    detector, names = family_of(model, classes), classes_in(vocab)
     detector.before_training()
     if new_head:
         detector.replace_head(names)
     elif names and classes is None and not decodes and detector.needs_new_head(names):
         detector.replace_head(names)
         text = f"the model's classes have no names and are not the vocab's {len(names)}, so it has a new head to train"
-        warnings.warn(text, stacklevel=3)
+        warn(text)
 
 
 def _as_fixed_size(fixed_size: bool | int | Size) -> bool | Size:
@@ -211,5 +208,5 @@ def detection_learner(
         )
     learn.detector_settings = settings._replace(preprocessing=detector.preprocessing(processor))
     if unmatched := detector.describe_unmatched():
-        warnings.warn(unmatched, stacklevel=2)
+        warn(unmatched)
     return learn

@@ -2,7 +2,6 @@
 
 import filecmp
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 
 from fastai.learner import Learner
@@ -10,6 +9,7 @@ from fastai.learner import Learner
 from ..data.contents import files_of, items_of
 from ..data.internals import column_steps
 from ..formats.paths import File, name_of
+from ..messages import warn
 
 _OUT_OF_FOLD = "from `oof_preds(learners)`, or for masks add up each one's `tta_masks()`"
 
@@ -44,10 +44,9 @@ def check_unseen(learners: Sequence[Learner]) -> None:
     held_out = [file for file in valid if file not in not_held_out]
     for position, learn in enumerate(learners[1:], 1):
         if held_out and not any(len(loader.dataset) for loader in learn.dls.loaders):
-            warnings.warn(
+            warn(
                 f"learner {position} was exported, and cannot tell whether it trained on learner 0's validation set; "
-                "if they are folds, a score on it is too good",
-                stacklevel=3,
+                "if they are folds, a score on it is too good"
             )
         if seen := next(_shared(held_out, _files(learn, 0)), None):
             raise ValueError(

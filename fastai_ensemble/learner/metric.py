@@ -12,9 +12,9 @@ from ..detections import Detections, DetectionSet
 from ..detections.evaluation import IouType, MeanAPResult, check_iou_type, has_objects, mean_ap
 from ..detections.ids import complete_ids
 from ..distributed import gather
-from ..formats.json_files import Id
+from ..formats.ids import Id
 from ..formats.paths import File
-from ..tta import size_of
+from ..geometry import size_of
 from .batches import batch_targets, label_table
 from .inference import detector_of
 
@@ -79,10 +79,8 @@ class MeanAP(Metric):
         if not self._pairs:
             return None
         found, truths, files, listed = zip(*self._pairs)
-        preds, targs = (
-            DetectionSet(found),
-            DetectionSet(truths, image_ids=complete_ids(files, listed)),
-        )  # Ids order ties.
+        preds = DetectionSet(found)
+        targs = DetectionSet(truths, image_ids=complete_ids(files, listed))  # The ids order tied scores.
         return getattr(mean_ap(preds, targs, self.max_dets, self.iou_type), self.figure) if has_objects(targs) else None
 
     @property

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from ..data.internals import Loader
 from ..detections import DetectionSet
 from ..detections.alignment import common_catalog
-from ..detections.evaluation import ALL_DETS, IouType, Truth, at_one_overlap
+from ..detections.evaluation import ALL_DETS, IouType, Truth, at_one_overlap, count_objects
 from ..detections.filtering import MinScore
 from ..detections.outcomes import THRESHOLDS, f1_of, share
 from ..plotting import reports
@@ -185,7 +185,7 @@ class DetectionReport(reports.ShownAsTable):
         """The images with the most errors, by their position in `targs`: `item`, `hits`, `false`, `missed` and `f1`."""
         outcomes, targs = self._kept_outcomes, self.targs
         hits, found = outcomes.counts(outcomes.images, len(targs), np.zeros(1))[..., 0]
-        n_objects = np.bincount(targs.image_of_each_box()[~targs.columns.crowd], minlength=len(targs))
+        n_objects = count_objects(targs)
         f1, items = np.nan_to_num(f1_of(hits, found, n_objects), nan=1), targs.items or [None] * len(targs)
         table = {
             "item": np.fromiter(items, object),

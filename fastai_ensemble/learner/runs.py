@@ -1,11 +1,10 @@
 """Running views on a learner's model and data, whatever the task, without firing any of its events."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 import torch
 from fastai.learner import Learner
@@ -22,21 +21,18 @@ from ..data.source import LoaderSource, OpenedImages, TruthReader
 from ..detections.catalog import Catalog, Picked, Skipped
 from ..distributed import any_failure, failing_together, gather, own_shard, world_size
 from ..geometry import Size
+from ..messages import warn
 from ..tta import Finished, Passes, Reducer, run_views
 from ..views import SingleView
 from .batches import renormalizer
 
 Errors = Literal["raise", "skip"]
-Output = TypeVar("Output")
-Result = TypeVar("Result")
-Truth = TypeVar("Truth")
-Value = TypeVar("Value")
-Store = Callable[[int, Finished[Result, Truth]], Finished[Result, Truth]]
+type Store[Result, Truth] = Callable[[int, Finished[Result, Truth]], Finished[Result, Truth]]
 """Given an image's index in the data set as soon as it is finished, this returns what is to be kept of it."""
 
 
 @dataclass
-class Outcome(Generic[Result, Truth]):
+class Outcome[Result, Truth]:
     """How far a run got. Images go by their index in the data set."""
 
     finished: list[tuple[int, Finished[Result, Truth]]] = field(default_factory=list)
@@ -45,7 +41,7 @@ class Outcome(Generic[Result, Truth]):
     seconds: list[float] = field(default_factory=list)
     """What each view's passes took an image, on this rank."""
 
-    def deliver(self, results: Value) -> Value:
+    def deliver[Value](self, results: Value) -> Value:
         """Return what was made of the finished images, or raise the run's error with that as its `results`."""
         if self.error is None:
             return results
@@ -85,7 +81,7 @@ def _place_model(learn: Learner) -> Tensor | None:
     return next(learn.model.to(torch.cuda.current_device() if is_one_of_many else wanted).parameters())
 
 
-class LearnerRun(Generic[Output, Result, Truth]):
+class LearnerRun[Output, Result, Truth]:
     """The views of one data set through one learner. A task brings its adapter, its truth and its reducer.
 
     The `stats` of `spec` take the place of the loader's own normalisation, unless they are `None`.
@@ -112,7 +108,7 @@ class LearnerRun(Generic[Output, Result, Truth]):
         self.source, self.new_reducer = LoaderSource(loader, dataset, truths, finish, probe), new_reducer
         self.members = [partial(Passes, adapter, spec, self.source, views, self._autocast)]
 
-    def join(self, other: "LearnerRun[Output, Result, Truth]") -> None:
+    def join(self, other: LearnerRun[Output, Result, Truth]) -> None:
         """Have another learner, on the same images, feed this run's reducers too."""
         other.source.share_images(self.source)
         self.members += other.members
@@ -151,10 +147,9 @@ class LearnerRun(Generic[Output, Result, Truth]):
         """What is known of the images that were finished, and of those that were skipped."""
         source, indices = self.source, [index for index, _ in outcome.finished]
         if outcome.skipped:
-            first = outcome.skipped[0][1]
-            warnings.warn(
-                f"skipped {len(outcome.skipped):,} images, which `.skipped` lists; first, {first}", stacklevel=4
-            )
+            n_skipped, (_, why) = len(outcome.skipped), outcome.skipped[0]
+            n_images = n_skipped + len(indices)
+            warn(f"skipped {n_skipped:,} of {n_images:,} images, which `.skipped` lists. The first: {why}")
         skipped = [Skipped(source.items[index] if source.items else index, why) for index, why in outcome.skipped]
         catalog = Catalog(
             [image.size for _, image in outcome.finished],

@@ -7,14 +7,14 @@ from fastai.callback.core import Callback
 from fastai.vision.augment import DihedralItem, FlipItem, RandomResizedCropGPU
 from torch import Tensor, nn
 
-from ..adapters import Detector, adapt
+from ..adapters import Detector, family_of
 from ..adapters.precision import float_outputs
 from ..adapters.probe import probe
 from ..data.fitting import fit_loader
 from ..data.internals import Loader, autocast_dtype, transforms_of, unsharded
 from ..data.labelling import vocab_in
+from ..geometry import size_of
 from ..modes import modes_restored
-from ..tta import size_of
 from ..tta.scaling import pad_batch
 from .batches import batch_targets, black_pixel, boxes_after_padding, label_table, renormalizer
 from .inference import detector_of, input_of
@@ -32,7 +32,7 @@ def no_loss(like: Tensor) -> Tensor:
 
 def backbone_and_head(model: nn.Module) -> list[list[nn.Parameter]]:
     """The parameter groups for `freeze` and for discriminative learning rates."""
-    detector = adapt(model, None, decode=lambda *_: [])
+    detector = family_of(model)
     backbone, constants = detector.backbone(), set(detector.constants())
     for constant in constants:
         constant.requires_grad_(False)

@@ -10,6 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib import patheffects
 from matplotlib.axes import Axes
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.typing import ColorType
@@ -44,6 +45,12 @@ def class_colors(classes: Iterable[int]) -> dict[int, ColorType]:
     return colors | dict(zip([one for one in listed if one not in colors], spare))
 
 
+def name_entries(legend: Legend, names: Iterable[str]) -> None:
+    """Names that are passed to `legend` itself are read as mathematics, or dropped if they start with `_`."""
+    for text, name in zip(legend.get_texts(), names):
+        text.set(text=name, parse_math=False)
+
+
 def add_legend(ax: Axes, entries: Sequence[tuple[str, Style]], **options: Any) -> None:
     if not entries:
         return
@@ -51,8 +58,7 @@ def add_legend(ax: Axes, entries: Sequence[tuple[str, Style]], **options: Any) -
     handles = [Line2D([], [], **{"linewidth": 1.8, "path_effects": halo, **style}) for _, style in entries]
     options = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.06 * ax.axison), "ncols": 4, **options}
     legend = ax.legend(handles, [" "] * len(handles), fontsize=8, frameon=False, columnspacing=1, **options)
-    for text, (name, _) in zip(legend.get_texts(), entries):  # Set afterwards: a name with a leading `_` is dropped.
-        text.set(text=name, parse_math=False)
+    name_entries(legend, (name for name, _ in entries))
 
 
 def add_figure_legend(ax: Axes, entries: Sequence[tuple[str, ColorType]]) -> None:
@@ -60,8 +66,7 @@ def add_figure_legend(ax: Axes, entries: Sequence[tuple[str, ColorType]]) -> Non
     if entries:
         handles = [Patch(facecolor=color, edgecolor="grey") for _, color in entries]
         legend = ax.figure.legend(handles, [" "] * len(handles), loc="outside lower center", ncols=6, frameon=False)
-        for text, (name, _) in zip(legend.get_texts(), entries):
-            text.set(text=name, parse_math=False)
+        name_entries(legend, (name for name, _ in entries))
 
 
 def axes_or_new(ax: Axes | None, figsize: Figsize) -> Axes:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from .axes import PALETTE, Figsize, axes_or_new
+from .axes import PALETTE, Figsize, axes_or_new, name_entries
 
 _MAX_ROWS = 200
 _TABLE_STYLE = {
@@ -80,8 +80,7 @@ def plot_thresholds(
     title = f"best threshold {best:g}: {score_name} {best_score:.3f}"
     ax.set(xlim=(0, 1), xlabel="threshold", ylabel=score_name, title=title)
     ax.grid(alpha=0.3)
-    for text, label in zip(ax.legend(lines, [" "] * len(lines), frameon=False).get_texts(), labels):
-        text.set(text=label, parse_math=False)  # Set afterwards: a name with a leading `_` is dropped.
+    name_entries(ax.legend(lines, [" "] * len(lines), frameon=False), labels)
     return ax
 
 

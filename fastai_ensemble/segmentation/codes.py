@@ -52,6 +52,11 @@ def is_background(name: str) -> bool:
     return name.casefold().strip("_") in ("background", "bg")
 
 
+def with_background(codes: list[str] | None, n_classes: int | None) -> list[str] | None:
+    """A lone name for two classes is that of class 1."""
+    return ["background", *codes] if codes and len(codes) == 1 and n_classes == 2 else codes
+
+
 def _from_item_transforms(dls: DataLoaders | None, name: str) -> object:
     loader = unsharded(dls if isinstance(dls, DataLoader) else getattr(dls, "train", dls))
     return getattr(getattr(loader, "after_item", None), name, None)

@@ -26,7 +26,7 @@ class Counts(NamedTuple):
     the same of predicted masks, and the last is 1 if the scores cannot be read as they were.
     """
 
-    def on_host(self) -> "Counts":
+    def on_host(self) -> Counts:
         return Counts(*(part.cpu().numpy() if isinstance(part, Tensor) else part for part in self))
 
     def strays(self) -> tuple[int, int]:

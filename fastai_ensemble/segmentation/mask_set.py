@@ -183,7 +183,7 @@ class MaskSet(OfImages, Sequence[Tensor]):
             _pick(self.masks, rows), self.catalog.take(rows), self.classes, [self.names[row] for row in rows], probs
         )
 
-    def __add__(self, other: "MaskSet") -> Self:
+    def __add__(self, other: MaskSet) -> Self:
         if not isinstance(other, MaskSet):
             return NotImplemented
         if self.classes[:4] != other.classes[:4]:
@@ -239,7 +239,7 @@ class MaskSet(OfImages, Sequence[Tensor]):
             rows += [(image, names[index], text) for index, text in zip(chosen, texts)]
         return pd.DataFrame(rows, columns=["image", "class", "rle"])
 
-    def in_order_of(self, other: "MaskSet") -> Self:
+    def in_order_of(self, other: MaskSet) -> Self:
         """This set in the order of `other`, which must be of the same images."""
         if len(self) != len(other):
             raise ValueError(f"one set has {len(self)} masks and the other {len(other)}; give them the same images")
@@ -253,7 +253,7 @@ class MaskSet(OfImages, Sequence[Tensor]):
 
     def show(
         self,
-        targs: "MaskSet | None" = None,
+        targs: MaskSet | None = None,
         max_n: int = 9,
         ncols: int | None = None,
         figsize: Figsize = None,

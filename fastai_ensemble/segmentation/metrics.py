@@ -133,9 +133,8 @@ class SegmentationMetric(Metric):
             return self._name
         averaging, thresh = self.averaging, self.counting.thresh
         words = [self._kind(), *(averaging.classes or ()), *(f"no_{one}" for one in averaging.exclude or ())]
-        words += ["per_image"] * averaging.per_image + [f"empty_{averaging.empty or 0:g}"] * (
-            averaging.empty is not None
-        )
+        words += ["per_image"] if averaging.per_image else []
+        words += [] if averaging.empty is None else [f"empty_{averaging.empty:g}"]
         words += [f"at_{thresh[0]:g}" if len(thresh) == 1 else "at_each"] if thresh else []
         # fastai writes the name into a page as it is.
         return re.sub(r"[^\w.]+", "_", "_".join(map(str, words)))

@@ -51,7 +51,7 @@ class Counting:
     @classmethod
     def checked(
         cls, void: Classes, codes: Codes, axis: int, multilabel: bool | None = None, thresh: Thresh = None
-    ) -> "Counting":
+    ) -> Counting:
         check_choice("multilabel", multilabel, (True, False, None))
         counting = cls(as_class_spec(void, "void"), as_codes(codes), axis, multilabel, as_thresholds(thresh))
         if counting.codes is not None:  # A wrong name is refused now, not after an epoch.
@@ -69,7 +69,7 @@ class Averaging:
     empty: float | None = None
 
     @classmethod
-    def checked(cls, classes: Classes, exclude: Classes, per_image: bool, empty: float | None) -> "Averaging":
+    def checked(cls, classes: Classes, exclude: Classes, per_image: bool, empty: float | None) -> Averaging:
         check_choice("per_image", per_image, (True, False))
         if empty is not None and not isinstance(empty, Real):
             raise TypeError(f"`empty` is {empty!r}; pass a score such as 1.0, or None to skip an empty class")

@@ -40,7 +40,7 @@ class BatchReader(NamedTuple):
     block_void: tuple[int, ...]
 
     @classmethod
-    def of(cls, counting: Counting, dls: DataLoaders | None = None, loss: LossHints | None = None) -> "BatchReader":
+    def of(cls, counting: Counting, dls: DataLoaders | None = None, loss: LossHints | None = None) -> BatchReader:
         codes, loss = counting.codes or codes_of(dls), loss or LossHints()
         void = resolve_void(counting.void, codes, loss.ignored, block_void_of(dls))
         return cls(codes, void, counting.axis, counting.multilabel, counting.thresh, loss, block_void_of(dls))

@@ -147,7 +147,7 @@ class Doubts:
             shape[one] > 1 and all(_is_one_hot(side, one) for side in sides) for one in axes
         )
 
-    def merge(self, other: "Doubts") -> None:
+    def merge(self, other: Doubts) -> None:
         self.shape = self.shape or other.shape
         self.may_be_stacked |= other.may_be_stacked
         self.may_be_one_hot &= other.may_be_one_hot

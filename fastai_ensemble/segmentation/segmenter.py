@@ -16,6 +16,7 @@ from ..adapters import InputSpec, InvalidOutput
 from ..adapters.outputs import describe, read_plain
 from ..data.mask_truth import MaskTruth
 from ..tta.votes import AS_IS, SIGMOID, SOFTMAX, ClassScores
+from .codes import with_background
 from .decisions import rules_out_probabilities
 from .loss_hints import hints_of, runs_on
 from .options import Counting
@@ -130,8 +131,8 @@ class Segmenter:
             raise ValueError("`multilabel` needs a true mask for each channel, and these give each pixel one class")
         reader = BatchReader.of(replace(self.counting, axis=1, multilabel=is_multilabel), self.learn.dls, hints)
         _, rules = reader.read(scores, planes if is_multilabel else indices, per_image=False)
-        n_classes, codes = n_channels if is_multilabel else max(n_channels, 2), reader.codes
-        codes = ["background", *codes] if codes and len(codes) == 1 and n_classes == 2 else codes
+        n_classes = n_channels if is_multilabel else max(n_channels, 2)
+        codes = with_background(reader.codes, n_classes)
         self.channels = Channels(n_classes, codes, reader.void, hints.ignored, is_multilabel, rules.thresh)
         self.gives_logits, self._overshoot = self.gives_logits or hints.takes_logits, rules.overshoot
 

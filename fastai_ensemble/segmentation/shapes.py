@@ -39,10 +39,10 @@ class Batch(NamedTuple):
     def is_full_size(self) -> bool:
         return self.holds_masks or self.preds.shape[2:] == self.size
 
-    def images(self, start: int, stop: int) -> "Batch":
+    def images(self, start: int, stop: int) -> Batch:
         return Batch(self.preds[start:stop], self.targets[start:stop], self.is_multilabel)
 
-    def upsampled(self) -> "Batch":
+    def upsampled(self) -> Batch:
         """With scores at the targets' size, resampled as transformers does for its loss."""
         if self.is_full_size:
             return self
@@ -134,10 +134,8 @@ def _as_masks(preds: Tensor, targets: Tensor, axis: int) -> Batch | None:
 
 def align(preds: Tensor, targets: Tensor, axis: int = 1, is_multilabel: bool = False) -> Batch:
     """Plain tensors as a `Batch`, or an error that says why their shapes do not fit."""
-    if targets.device != preds.device:
-        targets = (targets.float() if targets.dtype == torch.float64 else targets).to(
-            preds.device
-        )  # MPS lacks float64.
+    if targets.device != preds.device:  # MPS lacks float64.
+        targets = targets.to(preds.device, torch.float32 if targets.dtype == torch.float64 else targets.dtype)
     if preds.ndim > 1 and not -preds.ndim <= axis < preds.ndim:
         raise ValueError(f"`axis` is {axis}, but the predictions have the shape {list(preds.shape)}")
     read = _as_multilabel if is_multilabel else as_scores if preds.is_floating_point() else _as_masks

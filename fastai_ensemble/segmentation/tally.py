@@ -13,6 +13,7 @@ from torch import Tensor
 from ..data.internals import count_unpadded, is_sharded
 from ..distributed import gather
 from . import refusals
+from .codes import with_background
 from .counting import ByReading, Rules, count_batch
 from .counts import NO_FLAGS, Counts, add_counts
 from .decisions import Reading
@@ -62,9 +63,7 @@ class Tally:
 
     @property
     def codes(self) -> list[str] | None:
-        """The names of the classes. A lone name for two classes is that of class 1."""
-        codes = self.reader.codes
-        return ["background", *codes] if codes and len(codes) == 1 and self.n_classes == 2 else codes
+        return with_background(self.reader.codes, self.n_classes)
 
     @property
     def reading(self) -> Reading:

@@ -3,7 +3,7 @@
 from .crops import Failure
 from .passes import Passes, ViewOutput
 from .runner import Finished, Reducer, run_views
-from .source import ImageSource, MappedImage, RawImage, size_of
+from .source import ImageSource, MappedImage
 
 __all__ = [
     "Failure",
@@ -11,9 +11,7 @@ __all__ = [
     "ImageSource",
     "MappedImage",
     "Passes",
-    "RawImage",
     "Reducer",
     "ViewOutput",
     "run_views",
-    "size_of",
 ]

@@ -38,15 +38,15 @@ class BoxReducer:
     def _regions(self, matrices: np.ndarray) -> np.ndarray:
         """`[outputs, 4]`: the part of the image that each input showed."""
         regions = np.array([seen.window for seen in self.outputs], np.float32)
-        if all(seen.n_windows == 1 for seen in self.outputs):
+        is_whole = np.array([[seen.n_windows == 1] for seen in self.outputs])
+        if is_whole.all():
             return regions
         shown = map_boxes(np.array([(0, 0, *seen.input_size) for seen in self.outputs]), matrices)
-        is_whole = np.array([[seen.n_windows == 1] for seen in self.outputs])
         return np.where(is_whole, regions, _clip(shown, regions)).astype(np.float32)
 
     def finish(self) -> ViewBoxes:
         parts = [seen.output.columns for seen in self.outputs]
-        matrices = np.stack([s.to_original for s in self.outputs])
+        matrices = np.stack([seen.to_original for seen in self.outputs])
         regions, owners = self._regions(matrices), np.repeat(np.arange(len(parts)), [len(part.boxes) for part in parts])
         columns = join_columns(parts, "output").mapped(matrices[owners])
         boxes = _clip(columns.boxes, regions[owners])

@@ -5,17 +5,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ..geometry import Size, Window, windows
+from ..geometry import RawImage, Size, Window, size_of, windows
 from ..views import SingleView, Tiling, count_passes
-from .source import ImageSource, MappedImage, RawImage, size_of
-
-Truth = TypeVar("Truth")
-Job = TypeVar("Job")
-Value = TypeVar("Value")
+from .source import ImageSource, MappedImage
 
 _WAITING_BATCHES = 4
 
@@ -29,7 +25,7 @@ class Failure(NamedTuple):
 
 
 @dataclass(eq=False)
-class OpenImage(Generic[Truth]):
+class OpenImage[Truth]:
     """An image of which some crops have yet to go through the model. It holds no pixels."""
 
     position: int
@@ -41,7 +37,7 @@ class OpenImage(Generic[Truth]):
 
 
 @dataclass
-class Crop(Generic[Truth]):
+class Crop[Truth]:
     """The whole of an image or one tile of it, through the loader's item transforms."""
 
     image: OpenImage[Truth]
@@ -50,9 +46,9 @@ class Crop(Generic[Truth]):
     prepared: MappedImage[Tensor]
 
 
-def _read_ahead(
+def _read_ahead[Job, Value](
     read: Callable[[Job], Value], jobs: Iterable[Job], n_threads: int, depth: int
-) -> Generator[Value, None, None]:
+) -> Generator[Value]:
     """`map(read, jobs)`, with up to `depth` results on their way."""
     if n_threads == 0:
         yield from map(read, jobs)
@@ -86,9 +82,9 @@ def _cut(image: RawImage, window: Window) -> RawImage:
     return tile
 
 
-def read_crops(
+def read_crops[Truth](
     source: ImageSource[Truth], indices: Iterable[int], views: list[SingleView]
-) -> Generator[Crop[Truth] | Failure, None, None]:
+) -> Generator[Crop[Truth] | Failure]:
     """The crops that `views` need of each image, from one decoding of it."""
     tilings = dict.fromkeys(view.tiling for view in views)
     tile_sizes = [tiling for tiling in tilings if tiling is not None]
@@ -117,7 +113,9 @@ def read_crops(
             yield from crops
 
 
-def batch_alike(crops: Iterable[Crop[Truth]], batch_size: Callable[[Crop[Truth]], int]) -> Iterator[list[Crop[Truth]]]:
+def batch_alike[Truth](
+    crops: Iterable[Crop[Truth]], batch_size: Callable[[Crop[Truth]], int]
+) -> Iterator[list[Crop[Truth]]]:
     """Batches of crops with one shape and tiling. However many shapes there are, few crops wait."""
     waiting: dict[object, list[Crop[Truth]]] = {}
     n_waiting = 0

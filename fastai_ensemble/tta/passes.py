@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,19 +15,17 @@ from torch import Tensor
 from ..adapters.probe import probe
 from ..adapters.spec import Adapter, InputSpec, InvalidOutput
 from ..adapters.speedup import Speedup
-from ..geometry import Size, Window, affine
+from ..geometry import Size, Window, affine, size_of
 from ..views import SingleView
-from .crops import Crop, OpenImage, Truth
+from .crops import Crop, OpenImage
 from .scaling import ScaledBatch, scale_batch
-from .source import ImageSource, MappedImage, size_of
-
-Output = TypeVar("Output")
+from .source import ImageSource, MappedImage
 
 _CPU_PIXELS_PER_PASS = 1_400_000
 """A CPU gains nothing by a larger pass, whose layers only fall out of its cache."""
 
 
-class ViewOutput(NamedTuple, Generic[Output]):
+class ViewOutput[Output](NamedTuple):
     """What the model made of one input: a view of an image, or of a tile or window of it."""
 
     view_index: int
@@ -51,7 +49,7 @@ class _Job(NamedTuple):
     """Which of its crops."""
 
 
-class Passes(Generic[Output, Truth]):
+class Passes[Output, Truth]:
     """The forward passes of one run over `n_images` of `source`.
 
     `spec` is the adapter's `input`, with whatever the user has said of it. They are to be run within `precision()`.

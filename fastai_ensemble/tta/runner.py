@@ -5,21 +5,18 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 
 from .._native.memory import memory_kept
 from ..geometry import Size
 from ..modes import modes_restored
-from .crops import Crop, Failure, OpenImage, Truth, batch_alike, read_crops
+from .crops import Crop, Failure, OpenImage, batch_alike, read_crops
 from .passes import Passes, ViewOutput
 
-Output = TypeVar("Output")
-Result = TypeVar("Result", covariant=True)
 
-
-class Reducer(Protocol[Output, Result]):
+class Reducer[Output, Result](Protocol):
     """Makes one image's result from its views. It is all that knows the task."""
 
     def add(self, seen: ViewOutput[Output]) -> None:
@@ -29,7 +26,7 @@ class Reducer(Protocol[Output, Result]):
         """The result, once the last output is in."""
 
 
-class Finished(NamedTuple, Generic[Result, Truth]):
+class Finished[Result, Truth](NamedTuple):
     position: int
     """The image's place among the indices of the run."""
     size: Size
@@ -38,19 +35,19 @@ class Finished(NamedTuple, Generic[Result, Truth]):
 
 
 @dataclass
-class _Unfinished(Generic[Output, Result, Truth]):
+class _Unfinished[Output, Result, Truth]:
     size: Size
     reducer: Reducer[Output, Result]
     n_members_left: int
     truth: Truth | None = None
 
 
-def _progress(batch: tuple[object, list[Crop[Truth]]]) -> tuple[int, int, int]:
+def _progress[Truth](batch: tuple[object, list[Crop[Truth]]]) -> tuple[int, int, int]:
     last = batch[1][-1]
     return last.image.position, last.window[1], last.window[0]
 
 
-def run_views(
+def run_views[Output, Truth, Result](
     members: Sequence[Passes[Output, Truth]],
     indices: Iterable[int],
     new_reducer: Callable[[Size], Reducer[Output, Result]],

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..adapters.spec import InputSpec
-from ..geometry import Size, affine, stretch, windows
-from .source import MappedImage, size_of
+from ..geometry import Size, affine, size_of, stretch, windows
+from .source import MappedImage
 
 _WINDOW_OVERLAP = 0.25
 

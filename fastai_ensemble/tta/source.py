@@ -1,21 +1,14 @@
 """What the runner needs of a loader."""
 
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
-from PIL import Image
 from torch import Tensor
 
-from ..geometry import Size
-
-RawImage = Image.Image | Tensor
-"""A PIL image or a `[..., C, H, W]` tensor."""
-Pixels = TypeVar("Pixels", bound=RawImage, covariant=True)
-Truth = TypeVar("Truth", covariant=True)
+from ..geometry import RawImage, Size
 
 
-class MappedImage(NamedTuple, Generic[Pixels]):
+class MappedImage[Pixels: RawImage](NamedTuple):
     """An image or a batch on its way through a loader, with nothing cropped away."""
 
     pixels: Pixels
@@ -25,15 +18,7 @@ class MappedImage(NamedTuple, Generic[Pixels]):
     """The size that the loader itself, cropping, would have given."""
 
 
-def size_of(image: RawImage) -> Size:
-    """The `(width, height)` of an image."""
-    if not isinstance(image, Tensor):
-        return image.width, image.height
-    with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors take 20 µs to tell their shape.
-        return image.shape[-1], image.shape[-2]
-
-
-class ImageSource(Protocol[Truth]):
+class ImageSource[Truth](Protocol):
     """Images, and the way from each to a model's input."""
 
     batch_size: int

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..detections import DetectionSet
 from ..detections.alignment import common_catalog, in_one_order
-from ..detections.evaluation import ANY_AREA, IouType, Truth, has_objects
+from ..detections.evaluation import ANY_AREA, IouType, Truth, check_targs, count_objects, has_objects
 from ..detections.outcomes import THRESHOLDS, f1_of
 
 METRICS = {"map": "mAP", "ap50": "AP50", "f1": "F1"}
@@ -15,13 +15,12 @@ Metric = str | Callable[[DetectionSet, DetectionSet], SupportsFloat]
 """One of `METRICS`, or a function of `(preds, targs)` that is higher for better boxes."""
 
 
-def as_sources(sources: Iterable[DetectionSet], targs: DetectionSet | None) -> list[DetectionSet]:
+def as_sources(sources: Iterable[DetectionSet], targs: DetectionSet) -> list[DetectionSet]:
     """`sources` as a list, checked to be sets of the images of `targs`, and in its order."""
     listed = [] if isinstance(sources, DetectionSet) else list(sources)
     if not listed or not all(isinstance(source, DetectionSet) for source in listed):
         raise TypeError("`sources` must be a list with a `DetectionSet` for each view or model, as `tta_preds` gives")
-    if not isinstance(targs, DetectionSet):
-        raise TypeError(f"`targs` is a {type(targs).__name__}; pass the truth for the same images as a `DetectionSet`")
+    check_targs(targs)
     _, *listed = in_one_order([targs, *listed])
     common_catalog([targs, *listed], ["`targs`", *(f"source {position}" for position in range(len(listed)))])
     return listed
@@ -98,5 +97,5 @@ class Scorer:
     def _f1(self, preds: DetectionSet, subsets: Sequence[np.ndarray]) -> np.ndarray:
         targs, outcomes = self.truth.targs, self.truth.outcomes(preds.filter(self.score_thr), 0.5)
         hits, found = outcomes.counts(outcomes.images, len(targs), self.thresholds)
-        n_objects = np.bincount(targs.image_of_each_box()[~targs.columns.crowd], minlength=len(targs))
+        n_objects = count_objects(targs)
         return np.array([f1_of(hits[rows].sum(0), found[rows].sum(0), n_objects[rows].sum()) for rows in subsets])

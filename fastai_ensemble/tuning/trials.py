@@ -51,7 +51,7 @@ class Trials:
             self._scored[key] = _Scores(*np.split(scores, [self.n_folds + 1, 2 * self.n_folds + 1]))
         return self._scored[key]
 
-    def cross_validate(self, search: Callable[["Judge"], Params]) -> tuple[Params, list[Params]]:
+    def cross_validate(self, search: Callable[[Judge], Params]) -> tuple[Params, list[Params]]:
         """What `search` chooses on all the images, and without each fold."""
         *per_fold, fitted = (search(Judge(self, fold)) for fold in progress_bar(range(self.n_folds + 1), leave=False))
         return fitted, per_fold
