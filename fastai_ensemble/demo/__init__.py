@@ -1,1 +1,6 @@
-"""A tour of both jobs that needs no download: `python -m fastai_ensemble.demo`."""
+"""Sample data and tiny models to try the package on, and a tour of it: `python -m fastai_ensemble.demo`."""
+
+from .models import tiny_detector, tiny_segmenter
+from .samples import sample_data
+
+__all__ = ["sample_data", "tiny_detector", "tiny_segmenter"]
