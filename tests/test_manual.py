@@ -1,130 +1,127 @@
-"""The lessons, the demo, and the code in the README and the docs, all on drawn scenes and with no download."""
+"""The code in the README and the docs, run as a reader would paste it, and the demo. Nothing is downloaded.
+
+A page's Python blocks run in order, in an empty folder. A `text` block right after one shows what it prints, without
+fastai's progress bars and table of epochs. A word after `text`, which readers do not see, says how it is compared:
+
+- none: word for word.
+- `trained`: any number stands for any other, since training differs between processors.
+- `varies`: it must print something. The words too come from a model, such as DETR, which a tiny one stands in for.
+- `error`: the block must raise that error, word for word.
+"""
 
 import inspect
-import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import fastai.vision.all
-import nbformat
 import pytest
-import torch
-import torchvision
 from detectors import detr
-from nbclient import NotebookClient
+from fastprogress import fastprogress
+from transformers import DetrImageProcessor
 
 import fastai_ensemble
-from fastai_ensemble.demo.scenes import CODES, SIZE, write_scenes
+from fastai_ensemble import DetectionDataLoaders
+from fastai_ensemble.demo import sample_data
 
 ROOT = Path(__file__).parents[1]
-
-
-def write_coco(folder, truth):
-    rows = zip(truth.image_of_each_box().tolist(), truth.columns.labels.tolist(), truth.columns.xywh().tolist())
-    document = {
-        "images": [{"id": image, "file_name": file.name} for image, file in enumerate(truth.items)],
-        "annotations": [
-            {
-                "image_id": image,
-                "category_id": label,
-                "bbox": [x, y, w, h],
-                "segmentation": [[x, y, x + w, y, x, y + h]],
-            }
-            for image, label, (x, y, w, h) in rows
-        ],
-        "categories": [{"id": label, "name": name} for label, name in enumerate(truth.vocab) if label],
-    }
-    (folder / "instances.json").write_text(json.dumps(document))
-
-
-def write_voc(folder, truth):
-    (folder / "images").rename(folder / "JPEGImages")
-    (folder / "Annotations").mkdir()
-    for file, found in zip(truth.items, truth):
-        edges = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
-        boxes = (edges.format(*box) for box in found.boxes.tolist())
-        objects = "".join(
-            f"<object><name>{name}</name><bndbox>{box}</bndbox></object>" for name, box in zip(found.names, boxes)
-        )
-        size = f"<size><width>{SIZE[0]}</width><height>{SIZE[1]}</height></size>"
-        (folder / "Annotations" / f"{file.stem}.xml").write_text(f"<annotation>{size}{objects}</annotation>")
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    """Drawn stand-ins for the three data sets, and random weights where pretrained ones would be cached."""
-    folder = tmp_path_factory.mktemp("data")
-    files = write_scenes(folder / "camvid", 20).items
-    (folder / "camvid/codes.txt").write_text("\n".join(CODES))
-    (folder / "camvid/valid.txt").write_text("\n".join(file.name for file in files[12:]))
-    write_coco(folder / "coco_val", write_scenes(folder / "coco_val", 52))
-    write_coco(folder / "small/coco_val", truth := write_scenes(folder / "small/coco_val", 10))
-    truth.save(folder / "small/boxes.csv")
-    write_scenes(folder / "small/yolo/train", 4).save_yolo(folder / "small/yolo/train/labels")
-    (folder / "small/yolo/data.yaml").write_text("train: train/images")
-    write_coco(folder / "small/nuclei", write_scenes(folder / "small/nuclei", 10))
-    (folder / "small/nuclei/instances.json").rename(folder / "small/nuclei/instances_train.json")
-    write_voc(folder / "bccd", write_scenes(folder / "bccd", 25))
-    detr(CODES[1:4]).save_pretrained(folder / "detr")
-    for name in ("camvid", "bccd", "detr"):
-        (folder / "small" / name).symlink_to(folder / name)
-    (folder / "hub/checkpoints").mkdir(parents=True)
-    for name in ("resnet18", "resnet34"):
-        model = torchvision.models.get_model(name, zero_init_residual=True)
-        for weights in torchvision.models.get_model_weights(name):
-            torch.save(model.state_dict(), folder / "hub/checkpoints" / weights.url.split("/")[-1])
-    return folder
-
-
-@pytest.fixture
-def offline(data, monkeypatch):
-    settings = {
-        "FASTAI_ENSEMBLE_DATA": data,
-        "FASTAI_ENSEMBLE_DETECTOR": data / "detr",
-        "TORCH_HOME": data,
-        "HF_HUB_OFFLINE": 1,
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.chdir(data / "small")
-
-
-@pytest.mark.usefixtures("offline")
-@pytest.mark.parametrize("file", sorted(ROOT.glob("nbs/*.ipynb")), ids=lambda file: file.stem)
-def test_a_lesson_runs_from_top_to_bottom(file, tmp_path):
-    lesson = nbformat.read(file, 4)
-    assert not any(cell.outputs for cell in lesson.cells if "shows-data" in cell.metadata.get("tags", ()))
-    NotebookClient(lesson, timeout=1200, resources={"metadata": {"path": tmp_path}}).execute()
-    assert any("image/png" in output.get("data", {}) for cell in lesson.cells for output in cell.get("outputs", ()))
-
-
-def code_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-
-
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLE = re.compile(r"^```python\n(?P<code>(?s:.*?))^```\n(\n```text ?(?P<kind>.*)\n(?P<shown>(?s:.*?))^```\n)?", re.M)
+PRETRAINED = "facebook/detr-resnet-50"
 
 
-@pytest.mark.usefixtures("offline")
-@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.stem)
-def test_a_pages_code_runs(page):
-    """Some start from a model or from learners that their reader already has."""
+def text_of(page):
+    return page.read_text(encoding="utf-8")
+
+
+def comparable(text, kind):
+    return (re.sub(r"[-+]?\d+(\.\d*)?(e[-+]\d+)?", "0", text) if kind == "trained" else text).split()
+
+
+def run_example(page, example, names):
+    """Tracebacks give the page and its own line numbers."""
+    lines_before = example.string.count("\n", 0, example.start("code"))
+    exec(compile("\n" * lines_before + example["code"], str(page), "exec"), names)
+
+
+@pytest.mark.parametrize(
+    "page",
+    # The reference's blocks are signatures.
+    [page for page in PAGES if page.stem != "reference" and EXAMPLE.search(text_of(page))],
+    ids=lambda page: page.stem,
+)
+def test_a_pages_code_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fastprogress, "NO_BAR", True)
+    monkeypatch.setattr(fastprogress, "WRITER_FN", lambda *args, **kwargs: None)
+    if f'from_pretrained("{PRETRAINED}"' in re.sub(r"\s", "", text_of(page)):  # transformers tries a folder first.
+        detr().save_pretrained(PRETRAINED)
+        DetrImageProcessor(size={"shortest_edge": 96, "longest_edge": 160}).save_pretrained(PRETRAINED)
     names = {"__name__": "__main__"}
-    exec("from fastai.vision.all import *\nfrom fastai_ensemble import *", names)
-    if page.stem == "tuning":
-        exec("dls = DetectionDataLoaders.from_coco('coco_val/instances.json', 'coco_val/images', valid_pct=1)", names)
-        names["learn"], names["other_learn"] = (names["detection_learner"](names["dls"], detr(3)) for _ in range(2))
-    names["model"] = detr(3)
-    for block in code_blocks(page):
-        exec(block, names)
+    for example in EXAMPLE.finditer(text_of(page)):
+        kind, shown = example["kind"] or "", example["shown"] or ""
+        assert kind in ("", "trained", "varies", "error")
+        if kind == "error":
+            with pytest.raises(Exception) as caught:
+                run_example(page, example, names)
+            print(f"{caught.typename}: {caught.value}")
+        else:
+            run_example(page, example, names)
+        printed = capsys.readouterr().out.replace("█\r", "")  # Even a hidden progress bar tries its character.
+        if kind == "varies":
+            assert printed.strip() and shown.strip(), example["code"]
+        else:
+            assert comparable(printed, kind) == comparable(shown, kind), example["code"]
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", text_of(page), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    """As GitHub makes them of headings, and those that are written out."""
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    written = re.findall(r'<a (?:id|name)="([^"]+)"', prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading).strip().lower().replace(" ", "-") for heading in headings} | {*written}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_pages_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    assert broken == []
+
+
+def objects_of(dls):
+    samples = zip(dls.valid_ds.items, dls.valid_ds)
+    return {
+        file.name: (boxes.round().tolist(), [dls.vocab[label] for label in labels])
+        for file, (_, boxes, labels) in samples
+    }
+
+
+def test_the_sample_data_has_the_same_boxes_in_every_format(tmp_path):
+    path = sample_data(tmp_path / "new/shapes")
+    coco = objects_of(DetectionDataLoaders.from_coco(path / "coco.json", path / "images", valid_pct=1))
+    assert len(coco) == 160
+    assert objects_of(DetectionDataLoaders.from_voc(path / "voc", path / "images", valid_pct=1)) == coco
+    assert objects_of(DetectionDataLoaders.from_yolo(path / "yolo", valid_pct=1)) == coco
+    assert objects_of(DetectionDataLoaders.from_csv(path / "boxes.csv", path / "images", valid_pct=1)) == coco
+
+
+def test_the_sample_data_replaces_no_file(tmp_path):
+    (tmp_path / "codes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="is not the sample data"):
+        sample_data(tmp_path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+    (edited := sample_data(tmp_path / "shapes") / "codes.txt").write_text("edited")
+    assert sample_data(tmp_path / "shapes") == edited.parent and edited.read_text() == "edited"
 
 
 def test_the_demo(tmp_path):
