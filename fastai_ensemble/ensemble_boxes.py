@@ -107,10 +107,17 @@ def weighted_boxes_fusion(
     conf_type: str = "avg",
     allows_overflow: bool = False,
 ) -> Fused:
-    """Weighted boxes fusion as in the paper, of boxes `x1, y1, x2, y2` in any unit, sorted by score.
+    """Weighted boxes fusion of one image, as in the paper. Returns arrays of boxes, scores and labels, best first.
 
-    `conf_type` is `'avg'`, `'max'`, `'box_and_model_avg'` or `'absent_model_aware_avg'`. With `allows_overflow`,
-    more boxes than models in a cluster can take its score past 1.
+    Args:
+        boxes_list: For each model, its `[N, 4]` boxes `x1, y1, x2, y2`, in any unit.
+        scores_list: For each model, its `[N]` scores.
+        labels_list: For each model, its `[N]` labels.
+        weights: How much each model counts.
+        iou_thr: Boxes that overlap by more become one.
+        skip_box_thr: Boxes with a lower score are left out.
+        conf_type: How a fused box is scored: `'avg'`, `'max'`, `'box_and_model_avg'` or `'absent_model_aware_avg'`.
+        allows_overflow: Whether more boxes than models in a cluster can take its score past 1.
     """
     return _paper((boxes_list, scores_list, labels_list), 4, weights, iou_thr, skip_box_thr, conf_type, allows_overflow)
 
@@ -151,7 +158,10 @@ def non_maximum_weighted(
     iou_thr: float = 0.55,
     skip_box_thr: float = 0.0,
 ) -> Fused:
-    """Keep the best box's score, and average its cluster's boxes by their scores and their overlaps with it."""
+    """Keep the best box's score, and average its cluster's boxes by their scores and their overlaps with it.
+
+    The arguments are those of `weighted_boxes_fusion`.
+    """
     options = _options(len(boxes_list), "nmw", weights, {"iou_thr": iou_thr}, skip_box_thr)
     boxes, scores, labels = _run(boxes_list, scores_list, labels_list, options)
     return boxes, scores, labels.astype(np.float64)
@@ -167,7 +177,10 @@ def _suppress(lists: tuple[PerModel, PerModel, PerModel], method: str, weights: 
 
 
 def nms(boxes: PerModel, scores: PerModel, labels: PerModel, iou_thr: float = 0.5, weights: Weights = None) -> Fused:
-    """Non-maximum suppression, sorted by label and then by score."""
+    """Non-maximum suppression, sorted by label and then by score.
+
+    `boxes`, `scores` and `labels` have an entry for each model. The rest is as in `weighted_boxes_fusion`.
+    """
     return _suppress((boxes, scores, labels), "nms", weights, {"iou_thr": iou_thr})
 
 
@@ -181,7 +194,15 @@ def soft_nms(
     thresh: float = 0.001,
     weights: Weights = None,
 ) -> Fused:
-    """Soft-NMS, linear (`method=1`) or Gaussian (2), or plain NMS (3). Boxes that decay to `thresh` are dropped."""
+    """Soft-NMS, which lowers the scores of overlapping boxes where `nms` drops them.
+
+    Args:
+        method: 1 for linear decay above `iou_thr`, 2 for Gaussian decay, or 3 for plain NMS.
+        sigma: The width of the Gaussian.
+        thresh: Boxes whose scores decay to this are dropped.
+
+    `boxes`, `scores`, `labels` and `weights` are as in `nms`.
+    """
     if method not in (1, 2, 3):
         raise ValueError(f"`method` is {method!r}; pass 1 for linear decay, 2 for Gaussian, or 3 for plain NMS")
     if method == 3:

@@ -1,4 +1,6 @@
-"""Opens a learner that another Python or an older fastai exported: `load_learner(file, pickle_module=migration)`.
+"""Opens a learner that was exported under another Python or an older fastai.
+
+After `from fastai_ensemble import migration`, call `load_learner(file, pickle_module=migration)`, and export it anew.
 
 fastai's exports hold some functions as bytecode, which crashes any other Python, and older ones hold plum's private
 objects too. Here no stored bytecode is run: each function and class is found by its name among those installed.

@@ -174,12 +174,13 @@ class DetectionDataLoaders(DataLoaders):
     def from_coco(
         cls, json_file: PathLike, image_folder: PathLike | None = None, masks: bool = False, **kwargs: Any
     ) -> Self:
-        """Create from a COCO annotation file, or from a folder with one for each split, as Roboflow exports it.
+        """Create from COCO annotations. Images without boxes are kept, and crowd boxes are left out of training.
 
-        `image_folder` is the one that the `file_name`s are in, by default the file's own or the split's.
-        `masks=True` reads each object's polygons or run lengths too, as Mask R-CNN and `iou_type='segm'` need.
-        Images without boxes are kept. Crowd boxes are left out of training and known to `mean_ap`.
-        See `from_detections` for the other arguments.
+        Args:
+            json_file: The annotation file, or a folder with one for each split, as Roboflow exports it.
+            image_folder: Where the images are. By default, the folder of the file or of the split.
+            masks: Whether to read each object's polygons or run lengths too, as Mask R-CNN and `iou_type='segm'` need.
+            kwargs: See `from_detections`.
         """
         path, images = Path(json_file), None if image_folder is None else Path(image_folder)
         read = read_coco_splits(path, images, masks) if path.is_dir() else read_coco(path, images or path.parent, masks)
@@ -188,10 +189,12 @@ class DetectionDataLoaders(DataLoaders):
     @classmethod
     @delegates(from_detections.__func__, but=["truth"])
     def from_voc(cls, xml_folder: PathLike, image_folder: PathLike, **kwargs: Any) -> Self:
-        """Create from a folder of Pascal VOC files and the folder of their images, each with its subfolders.
+        """Create from Pascal VOC annotations. Files without objects are kept, and `difficult` objects count too.
 
-        Files without objects are kept, and `difficult` objects count as any other.
-        See `from_detections` for the other arguments.
+        Args:
+            xml_folder: Where the XML files are. Its subfolders are read too.
+            image_folder: Where the images are, with its subfolders.
+            kwargs: See `from_detections`.
         """
         return cls.from_detections(read_voc(Path(xml_folder), Path(image_folder)), **kwargs)
 
@@ -256,10 +259,14 @@ class DetectionDataLoaders(DataLoaders):
     def from_csv(
         cls, csv_file: PathLike, image_folder: PathLike | None = None, header: bool | None = None, **kwargs: Any
     ) -> Self:
-        """`from_df` for a file in UTF-8, whose cells are parted by commas, semicolons or tabs.
+        """Create from a CSV file with a row for each box.
 
-        `image_folder` is by default the file's own. `header` says whether the first line names the columns, if its
-        lack of numbers does not. Without names, the columns are by default the file, the box and the class.
+        Args:
+            csv_file: The file, in UTF-8, with commas, semicolons or tabs between its cells.
+            image_folder: Where the images are. By default, the file's own folder.
+            header: Whether the first line names the columns. By default it does, unless it holds a box. Without names,
+                the columns are taken to be the file, the box and the class.
+            kwargs: See `from_df` and `from_detections`.
         """
         path = Path(csv_file)
         if not isinstance(header, bool | None):

@@ -31,10 +31,15 @@ class MeanAPResult:
     map: float
     """Average precision over the IoU thresholds 0.5, 0.55, ..., 0.95 and over the classes."""
     ap50: float
+    """The same at an IoU of 0.5 alone."""
     ap75: float
+    """The same at 0.75."""
     ap_small: float
+    """`map` of the objects under 32×32 pixels."""
     ap_medium: float
+    """`map` of those up to 96×96."""
     ap_large: float
+    """`map` of the larger ones."""
     recall: float
     """Average recall, over the same thresholds and classes as `map`."""
     per_class: dict[str, float] = field(repr=False, compare=False)

@@ -329,7 +329,7 @@ class DetectionSet(OfImages, Sequence[Detections]):
         exports.save_submission(self._contents, Path(path), layout, id_col, empty, decimals)
 
     def save_yolo(self, folder: str | os.PathLike[str]) -> None:
-        """Write YOLO's text file for each image, with any scores last, and `classes.txt`, to a folder that has none."""
+        """Write YOLO's text file for each image, with any scores last, and `classes.txt`, to a `folder` without any."""
         exports.save_yolo(self._contents, Path(folder))
 
     @classmethod

@@ -107,9 +107,11 @@ class Detections:
     photo: Photo | None
     region_array: np.ndarray | None
     size: Size | None
+    """The image's `(width, height)`, if that is known."""
     view: SingleView | None
     """The view that found these boxes, if they are an unfused source's."""
     vocab: list[str] | None
+    """The names of the labels."""
     zoom: float | None
     """The pixels of a model's input for each of the image's, if that is known. It tells fusion what was too small."""
     show: ClassVar[Callable[..., Axes]]
@@ -168,7 +170,12 @@ class Detections:
 
     @classmethod
     def from_torchvision(cls, record: Mapping[str, Numbers], size: Numbers | None = None) -> Self:
-        """Read a torchvision prediction or target: `boxes`, `labels`, and any `scores`, `masks`, `iscrowd`, `area`."""
+        """Read a prediction or a target of torchvision's.
+
+        Args:
+            record: A dict with `boxes` and `labels`, and any of `scores`, `masks`, `iscrowd` and `area`.
+            size: The image's `(width, height)`.
+        """
         if "boxes" not in record or "labels" not in record:
             raise ValueError(f"`record` has the keys {list(record)}; it needs 'boxes' and 'labels'")
         crowd, area = record.get("iscrowd"), record.get("area")
@@ -191,7 +198,13 @@ class Detections:
     def from_supervision(
         cls, detections: object, size: Numbers | None = None, vocab: Iterable[str] | None = None
     ) -> Self:
-        """Read supervision's `Detections`. Its class names are matched to `vocab`, and its `data` become fields."""
+        """Read supervision's `Detections`. The numbers in its `data` become fields.
+
+        Args:
+            detections: Those of one image.
+            size: The image's `(width, height)`.
+            vocab: The names to match its class names to. Give the images of one set the same.
+        """
         return cls(**read_supervision(detections, vocab), size=size)
 
     def to_supervision(self) -> Any:
@@ -201,7 +214,7 @@ class Detections:
     def filter(
         self, min_score: MinScore | None = None, classes: Chosen | None = None, max_boxes: int | None = None
     ) -> Self:
-        """`DetectionSet.filter` for one image."""
+        """Fewer boxes, chosen by `min_score`, `classes` and `max_boxes` as in `DetectionSet.filter`."""
         return self[kept_rows(self.columns, np.array([0, len(self)]), self.vocab, min_score, classes, max_boxes)]
 
     # The setters write in place, so that `found.boxes *= 2` and `found.boxes = ...` both reach a set that holds them.

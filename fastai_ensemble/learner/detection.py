@@ -48,7 +48,7 @@ def _as_in_0_1_0(learn: DetectionLearner) -> DetectorSettings:
 
 
 class DetectionLearner(Learner):
-    """A `Learner` whose `get_preds`, `predict` and `show_results` speak in boxes. `detection_learner` makes one."""
+    """A `Learner` whose `get_preds`, `predict` and `show_results` work with boxes. `detection_learner` makes one."""
 
     detector_settings: DetectorSettings
 
@@ -58,7 +58,7 @@ class DetectionLearner(Learner):
             self.detector_settings = _as_in_0_1_0(self)
 
     def export(self, fname: str | os.PathLike[str] = "export.pkl", *args: object, **kwargs: object) -> None:
-        """Export the learner without its data, for `load_learner`."""
+        """Write the learner, without its data, to the file `fname` in its `path`, for `load_learner`."""
         detector_of(self).before_export()
         super().export(fname, *args, **kwargs)
 
@@ -101,7 +101,7 @@ class DetectionLearner(Learner):
         raise TypeError("`tta` averages class scores, which a detector's boxes cannot be; call `tta_wbf`")
 
     def predict(self, item: Item) -> Detections:
-        """The detections in one file, PIL image or array, in its own pixels and sorted by score."""
+        """The `Detections` in one `item`, which is a file, a PIL image or an array. They are sorted by score."""
         if isinstance(item, str | os.PathLike) and os.path.isdir(item):
             raise ValueError(f"`item` is the folder {item}; for all its images, call `get_preds(items=...)`")
         (preds,), _ = Inference(self, items=[item]).sources_of([0])
@@ -110,7 +110,15 @@ class DetectionLearner(Learner):
     def show_results(
         self, ds_idx: int = 1, dl: Loader = None, max_n: int = 9, shuffle: bool = True, **kwargs: object
     ) -> None:
-        """Draw the predictions on `max_n` images, and the truth dashed. `kwargs` go to `DetectionSet.show`."""
+        """Draw the predictions on some images, with the truth dashed.
+
+        Args:
+            ds_idx: The loader to take them from: 1 for validation, 0 for training.
+            dl: A loader to take them from instead.
+            max_n: The number of images.
+            shuffle: Whether to draw them at random, or take the first.
+            kwargs: Passed to `DetectionSet.show`, such as `min_score`.
+        """
         inference = Inference(self, ds_idx, dl)
         n_images = len(inference.run.source)
         indices = random.sample(range(n_images), min(max_n, n_images)) if shuffle else range(n_images)[:max_n]

@@ -127,7 +127,7 @@ def oof_preds(learners: Sequence[Learner], views: ViewsLike = None, errors: Erro
     """Out-of-fold predictions: `tta_preds` of each learner on its own validation set, joined as `(sources, targs)`.
 
     Every image is predicted by a model that did not train on it, so a score of these is a fair one for the folds.
-    `views` and `errors` are those of `tta_wbf`.
+    `learners` are the folds of a cross-validation, and `views` and `errors` are those of `tta_wbf`.
     """
     per_learner = views_per_learner(learners, as_views(views))
     check_folds(learners)

@@ -47,12 +47,12 @@ def tta_find(
 
     Args:
         max_passes: The most forward passes that an image may take, on average.
-        views: The candidates, besides the plain view. By default `Views()`, both other flips, and tiles where the
-            model shrinks the images much.
+        views: The candidates, besides the plain view. By default, the six of `Views()`, the two upside-down flips, and
+            tiles if the model shrinks the images a lot.
         metric: As in `tune_fusion`, with `score_thr`.
         max_images: Of a larger set, this many images are drawn. `None` takes all.
         show_plot: Whether to plot the gain against the seconds.
-        seed: That of the draw, and of the split into folds.
+        seed: The seed for drawing those images, and for splitting them into folds.
         iou_type: `'segm'` scores the masks.
 
     The other arguments are those of `tta_wbf`.

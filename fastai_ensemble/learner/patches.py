@@ -54,7 +54,7 @@ def tta_wbf(
         dl: A loader to run on instead.
         items: New images to run on instead: a folder, files, PIL images or arrays.
         views: A number of passes an image, a `Views`, or a list of `SingleView`s. The default is six: three scales,
-            each plain and mirrored. 3 gains most of that in half the time.
+            each plain and mirrored. `views=3` gives most of the gain in half the time.
         decode: For a model whose output is not understood: `decode(output, images)` gives a list of `Detections`.
         errors: `'skip'` leaves out images that cannot be read or give NaN, and lists them in `preds.skipped`. With
             `'raise'`, the error names the image, and its `results` hold `(preds, targs)` for those that were finished.

@@ -81,7 +81,17 @@ class DetectionReport(reports.ShownAsTable):
         iou_type: IouType = "bbox",
         **kwargs: Any,
     ) -> Self:
-        """Run the learner on `dl` or its loader `ds_idx`: plainly, or with the `views` and `kwargs` of `tta_wbf`."""
+        """Run a detector on labelled images, and report on it.
+
+        Args:
+            learn: The learner.
+            ds_idx: Its loader to run on: 1 for validation, 0 for training.
+            dl: A loader to run on instead.
+            views: As in `tta_wbf`. The default, 1, is plain inference.
+            kwargs: The other options of `tta_wbf`.
+
+        `iou_thr`, `min_score` and `iou_type` are those of `DetectionReport`.
+        """
         preds, targs = learn.tta_wbf(ds_idx, dl, views=views, **kwargs)
         if targs is None:
             raise ValueError("the images have no labels to report on; pass `ds_idx=` or `dl=` for some that have")
@@ -95,7 +105,7 @@ class DetectionReport(reports.ShownAsTable):
 
     @cached_property
     def best_thresholds(self) -> pd.Series:
-        """That of each class on its own, to pass as `min_score`. A class without a right box has the overall one."""
+        """The best threshold of each class, to pass as `min_score`. One without a right box has the overall one."""
         order = self._outcomes.labels.argsort(kind="stable")
         per_class = np.split(order, self._outcomes.labels[order].searchsorted(self._labels[1:]))
         best = [self._outcomes.take(rows).best_threshold(n) for rows, n in zip(per_class, self._support)]
@@ -162,7 +172,7 @@ class DetectionReport(reports.ShownAsTable):
         )
 
     def most_confused(self, max_n: int = 10) -> pd.DataFrame:
-        """The commonest mistakes of one class for another: the two, the boxes, and their share of the true class."""
+        """The `max_n` commonest mistakes of one class for another, as boxes and as a share of the true class."""
         counts = self._confusions[:-1, :-1]
         pairs = [(true, other) for true, other in np.argwhere(counts).tolist() if true != other]
         rows = [
@@ -182,7 +192,7 @@ class DetectionReport(reports.ShownAsTable):
         return pd.DataFrame.from_dict(rows, orient="index", columns=["count", "ap_lost"]).rename_axis("error")
 
     def worst_images(self, max_n: int | None = 9) -> pd.DataFrame:
-        """The images with the most errors, by their position in `targs`: `item`, `hits`, `false`, `missed` and `f1`."""
+        """The `max_n` images with the most errors, by position in `targs`: `item`, `hits`, `false`, `missed`, `f1`."""
         outcomes, targs = self._kept_outcomes, self.targs
         hits, found = outcomes.counts(outcomes.images, len(targs), np.zeros(1))[..., 0]
         n_objects = count_objects(targs)
@@ -222,7 +232,7 @@ class DetectionReport(reports.ShownAsTable):
     def plot_worst(
         self, max_n: int = 9, ncols: int | None = None, figsize: Figsize = None, labels: bool = True
     ) -> None:
-        """The `worst_images`, with their boxes at the threshold and their truth dashed."""
+        """Draw the `max_n` `worst_images`, with the truth dashed. `labels` says whether to write on the boxes."""
         panels = [
             Panel(
                 self._kept[image],

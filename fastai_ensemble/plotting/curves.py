@@ -17,9 +17,13 @@ def plot_pr_curves(
     ax: Axes | None = None,
     figsize: Figsize = None,
 ) -> Axes:
-    """Precision against recall: a curve for each class of one set, or the mean curve of each of a dict of sets.
+    """Plot precision against recall.
 
-    `iou_thr` is one of COCO's 0.5, 0.55, ..., 0.95. Of many classes, the `max_n` with the most objects are drawn.
+    Args:
+        preds: One set, for a curve for each class; or a dict from names to sets, for the mean curve of each.
+        targs: The truth for the same images.
+        iou_thr: The overlap from which a box has found its object: one of COCO's 0.5, 0.55, ..., 0.95.
+        max_n: Of many classes, this many with the most objects are drawn.
     """
     level = round((iou_thr - 0.5) / 0.05)
     if not 0 <= level <= 9 or abs(0.5 + 0.05 * level - iou_thr) > 1e-6:

@@ -39,10 +39,18 @@ def show_fusion(
     figsize: Figsize = None,
     labels: bool = True,
 ) -> Axes:
-    """Draw on one image the fused boxes bold, each source's thin in its own colour, and the truth dashed.
+    """Draw on one image the fused boxes bold, and each source's boxes thin in a colour of its own.
 
-    Where that would be a tangle, the sources' boxes that agree with a fused one fade, and those that differ stand out.
-    `names` are the sources', by default the views that made them. The rest is as in `show_detections`.
+    Among many boxes, those that agree with a fused one fade, so that those which differ stand out.
+
+    Args:
+        sources: The `Detections` of each view or model for this image.
+        fused: What `fuse` made of them.
+        image: A file, PIL image, array or tensor to draw on. By default, the one that the boxes were found in.
+        truth: True boxes, drawn dashed.
+        names: The sources' names in the legend. By default, their views.
+        min_score: Fainter boxes are left out.
+        labels: Whether to write the names and scores on the fused boxes.
     """
     texts = source_names(names, [source.view for source in sources])
     ax, fused = axes_or_new(ax, figsize or (8, 7)), confident(fused, min_score)
@@ -77,7 +85,10 @@ def show_members(
     ax: Axes | None = None,
     figsize: Figsize = None,
 ) -> Axes:
-    """Draw fused box `index` close up, with the input boxes that made it and their scores in the legend."""
+    """Draw fused box number `index` close up, with the input boxes that made it and their scores in the legend.
+
+    The other arguments are those of `show_fusion`.
+    """
     members, texts = fused.members(index), source_names(names, [source.view for source in sources])
     if fused.origin is not None and fused.origin.counts != [len(source) for source in sources]:
         raise ValueError("`sources` are not those that `fused` was made of; pass the same, in the same order")

@@ -98,12 +98,12 @@ class SegmentationLoss(nn.Module):
                 raise stray_error(int(value), n_classes, void)
 
     def activation(self, output: object) -> Tensor:
-        """Probabilities, as `get_preds` gives them."""
+        """The probabilities for a model's `output`, as `get_preds` gives them."""
         logits = as_tensor(main_output(output))
         return logits.sigmoid() if self._has_sigmoid(logits) else logits.softmax(1)
 
     def decodes(self, probabilities: Tensor) -> Tensor:
-        """Predicted masks, as `predict` and `show_results` give them."""
+        """The masks for those `probabilities`, as `predict` and `show_results` give them."""
         preds = as_tensor(probabilities)
         like_targets = preds if self.multilabel else preds[:, 0]
         thresh = self.thresh if self.multilabel or preds.shape[1] <= 2 else None

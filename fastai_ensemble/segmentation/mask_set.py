@@ -205,7 +205,7 @@ class MaskSet(OfImages, Sequence[Tensor]):
         return f"MaskSet({len(self)} images, {self.classes.n_classes} {kind}{skipped})"
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write each mask as a PNG with its image's stem, which `ClassMaskBlock` reads back.
+        """Write each mask to `folder`, as a PNG with its image's stem, which `ClassMaskBlock` reads back.
 
         It holds class indices, or the `colors` or `ids` of the learner's block. Several labels get a subfolder each,
         with masks of 0 and 255. No file is replaced but one that was saved from here.
@@ -259,7 +259,13 @@ class MaskSet(OfImages, Sequence[Tensor]):
         figsize: Figsize = None,
         alpha: float = 0.55,
     ) -> None:
-        """Draw the first `max_n` masks over their images, each beside its truth if `targs` are given."""
+        """Draw the first masks over their images.
+
+        Args:
+            targs: The true masks, to draw beside the predicted ones.
+            max_n: The number of images.
+            alpha: How opaque the masks are, from 0 to 1.
+        """
         columns = {"": self} if targs is None else {"prediction": self, "truth": targs.in_order_of(self)}
         panels = [
             MaskPanel(

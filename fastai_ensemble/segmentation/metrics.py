@@ -38,9 +38,10 @@ class _NamedOptions(Options, total=False):
 
 
 class SegmentationMetric(Metric):
-    """The base of the metrics. Each also works without a learner: call it on a batch, or `update` it and read `value`.
+    """The base of the segmentation metrics, whose arguments `seg_metrics` explains.
 
-    `seg_metrics` explains the arguments.
+    Each also works without a learner: `metric(preds, targs)` scores one batch, and after some calls of `update`,
+    `metric.value` is the score of all their batches.
     """
 
     score: Score
@@ -91,7 +92,7 @@ class SegmentationMetric(Metric):
             self._check(self.tally, self.tally.n_classes)  # Now, and not after the epoch.
 
     def update(self, preds: object, targs: object) -> None:
-        """Add a batch of logits, probabilities or predicted masks, and its targets."""
+        """Add a batch to the running counts. `preds` and `targs` are as in `seg_scores`."""
         self.tally = self.tally.copy() if self.tally.serves_several else self.tally
         self.tally.add(preds, targs)
         self._n_batches = self.tally.n_batches
@@ -284,7 +285,14 @@ def seg_scores(
     weights: Weights = "support",
     **kwargs: Unpack[Options],
 ) -> dict[str, float | None]:
-    """The eight values of `seg_metrics` by name, for logits, probabilities, masks or a `MaskSet`, and their targets."""
+    """The eight values of `seg_metrics` by name, without a learner.
+
+    Args:
+        preds: Logits or probabilities `[N, classes, ...]`, predicted masks `[N, ...]`, or a `MaskSet`.
+        targs: The true masks.
+
+    The other arguments are those of `seg_metrics`.
+    """
     metrics = seg_metrics(void, absent, weights, **kwargs)
     metrics[0].update(preds, targs)
     return {metric.name: metric.compute(metrics[0].tally) for metric in metrics}

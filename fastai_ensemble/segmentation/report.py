@@ -63,12 +63,16 @@ class SegmentationReport(reports.ShownAsTable):
         views: ViewsLike = None,
         **kwargs: Unpack[OptionsBeyondCodes],
     ) -> Self:
-        """Make one pass over `dl` or the learner's loader `ds_idx`, without augmentation.
+        """Make one pass over labelled images, without augmentation, and report on it.
 
-        With `views`, it is of the masks that `tta_masks` gives, at the images' own sizes; 1 is the plain view.
+        Args:
+            learn: The learner.
+            ds_idx: Its loader to run on: 1 for validation, 0 for training.
+            dl: A loader to run on instead.
+            n_worst: The number of images to keep for `plot_worst`. Of the others, only counts are kept.
+            views: If given, the report is on the masks of `tta_masks`, at the images' own sizes. 1 is the plain view.
 
-        It keeps counts and the `n_worst` images only. The other arguments are those of `seg_metrics`, and by default
-        are taken from the learner's own metrics.
+        The other arguments are those of `seg_metrics`. By default they are taken from the learner's own metrics.
         """
         given = {name: value for name, value in {"void": void, "codes": codes}.items() if value is not None}
         metric = MacroF1(**cast(Options, _options_of(learn) | given | kwargs))
@@ -85,7 +89,10 @@ class SegmentationReport(reports.ShownAsTable):
     def from_masks(
         cls, preds: MaskSet, targs: MaskSet, void: Classes = None, n_worst: int = 9, **kwargs: Unpack[Options]
     ) -> Self:
-        """Report on what `tta_masks` or `ensemble_masks` gave. Thresholds can be searched if it has `probs`."""
+        """Report on the `preds` and `targs` of `tta_masks` or `ensemble_masks`. With `probs`, it finds thresholds too.
+
+        The other arguments are those of `from_learner` and `seg_metrics`, such as `n_worst`.
+        """
         if not isinstance(preds, MaskSet):
             raise TypeError(f"`preds` is a {type(preds).__name__}; pass a `MaskSet`, as `tta_masks` gives")
         metric = MacroF1(void, **kwargs)
@@ -142,7 +149,7 @@ class SegmentationReport(reports.ShownAsTable):
         return self.counts
 
     def most_confused(self, max_n: int = 10) -> pd.DataFrame:
-        """The commonest mistakes: the true and predicted class, their pixels, and their share of the true class."""
+        """The `max_n` commonest mistakes of one class for another, as pixels and as a share of the true class."""
         counts = self._of_one_label()
         support = dict(zip(counts.classes.tolist(), counts.support.tolist()))
         pairs = sorted(self._findings.confused.items(), key=lambda entry: (-entry[1], entry[0]))[:max_n]
@@ -207,7 +214,7 @@ class SegmentationReport(reports.ShownAsTable):
         )
 
     def plot_worst(self, max_n: int = 9, ncols: int | None = None, figsize: Figsize = None) -> None:
-        """The worst images, `ncols` to a row, each beside its truth, its prediction and its errors.
+        """The `max_n` worst images, `ncols` to a row, each beside its truth, its prediction and its errors.
 
         Those with a wholly missed object come first, and then those with the lowest mean IoU.
         """

@@ -42,6 +42,8 @@ def compare_fusion(
         names: The sources' names, by default the views that made them.
         methods: Names of methods, or a dict from a row's name to arguments of `fuse`: `{'tuned': best.params}`.
         baseline: The source that gains are measured from. By default, the best.
+        n_resamples: The number of resamples behind the interval.
+        seed: The seed of those.
         max_dets: As in `mean_ap`.
         iou_type: `'segm'` scores the masks.
     """

@@ -30,15 +30,17 @@ class TTAPlan:
     """Arguments for `tta_wbf`, made of plain JSON values."""
     metric: str
     plain_score: float
+    """The score without test-time augmentation."""
     gain: float
-    """Over plain inference, on images that the choice did not see."""
+    """What the plan gains over that, on images that the choice did not see."""
     seconds: float
-    """What an image takes with `params`."""
+    """The time that the model takes for an image with `params`."""
     tried: pd.DataFrame = field(compare=False)
     """Every combination that was scored, at the default settings: `passes`, `seconds`, `gain` and `views`."""
 
     @property
     def views(self) -> list[SingleView]:
+        """The views that were chosen."""
         return as_views(self.params["views"])
 
     @property

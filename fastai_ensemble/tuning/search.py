@@ -45,7 +45,9 @@ class TunedFusion:
     gain: float
     """What tuning gains over the default settings, on images that it was not tuned on. 0 if the default was kept."""
     default_score: float
+    """The score of `fuse` at its defaults."""
     best_source_score: float
+    """The score of the best source alone."""
 
     def __repr__(self) -> str:
         verdict = f"tuning {self.gain:+.4f} out of fold" if self.gain else "nothing beat the default"
@@ -124,6 +126,7 @@ def tune_fusion(
             boxes. That is called some thousand times, on parts of the images.
         score_thr: `'f1'` and a function get the boxes from this score up. By default the best threshold is found too,
             and is the `min_score` of `params`.
+        n_folds: The number of those parts, from 3 to 10.
         seed: The seed of the split into folds.
         max_dets: As in `mean_ap`.
         iou_type: `'segm'` scores the masks.
