@@ -36,9 +36,9 @@ def detect(truth: DetectionSet, epochs: int, figure: Path) -> None:
         plain, _ = learn.get_preds()
         fused, targs = learn.tta_wbf()
     print(f"  mAP without TTA     {mean_ap(plain, targs):.3f}\n  mAP with tta_wbf    {mean_ap(fused, targs):.3f}")
-    show_before_after(plain, fused, targs, max_n=2, min_score=0.45)
+    show_before_after(plain, fused, targs, max_n=2, min_score=0.4)
     plt.savefig(figure)
-    print(f"  saved {figure}\n")
+    print(f"  saved {figure}: the two images that TTA changed most, with the changed boxes in colour\n")
 
 
 def segment(truth: DetectionSet, epochs: int, figure: Path) -> None:
@@ -63,8 +63,8 @@ def segment(truth: DetectionSet, epochs: int, figure: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m fastai_ensemble.demo", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("demo_output"), help="the folder for the two figures")
-    parser.add_argument("--scenes", type=int, default=800, help="how many scenes to draw")
-    parser.add_argument("--epochs", type=int, default=10, help="for each model")
+    parser.add_argument("--scenes", type=int, default=400, help="how many scenes to draw")
+    parser.add_argument("--epochs", type=int, default=8, help="for each model")
     args = parser.parse_args()
     if args.scenes < 24 or args.epochs < 1:
         parser.error("--scenes must be 24 or more, and --epochs 1 or more")
