@@ -18,6 +18,7 @@ from scenes import (
     coco_document,
     coco_loaders,
     paint,
+    plain_learner,
     read_rectangles,
     results_of,
     write_coco,
@@ -41,6 +42,7 @@ def read(folder, document=None):
         {"item_tfms": Resize(128, "squish")},
         {"item_tfms": [ResizeShorter(64), type("Crop", (Resize,), {"order": 3})(64, "squish")]},
         {"item_tfms": RandomResizedCrop(128, min_scale=0.5)},
+        {"batch_tfms": aug_transforms(size=128, min_scale=0.5, max_rotate=0, max_warp=0, max_lighting=0)},
         {"batch_tfms": aug_transforms(max_rotate=0, max_warp=0, max_lighting=0, pad_mode="zeros"), "num_workers": 2},
     ],
 )
@@ -56,6 +58,26 @@ def test_training_boxes_lie_on_their_objects(tmp_path, tfms):
             for box, label in zip(painted["boxes"], painted["labels"]):
                 assert torch.allclose(target["boxes"][target["labels"] == label][0], box, atol=2)
     dls.show_batch()
+
+
+def test_the_loaders_give_the_truth_that_a_run_does(tmp_path):
+    dls = DetectionDataLoaders.from_coco(*write_coco(tmp_path), valid_pct=0.5, seed=3)
+    for ds_idx in (0, 1):
+        truth, (preds, targs) = dls.truth(ds_idx), plain_learner(dls).tta_wbf(ds_idx, views=1)
+        assert truth == targs and truth.items == targs.items and mean_ap(preds, truth).ap50 > 0.999
+    dls.truth()[0].boxes += 5
+    assert dls.truth() == targs
+    with pytest.raises(ValueError, match="there are 2 loaders"):
+        dls.truth(2)
+    with pytest.raises(TypeError, match="no labels to score against"):
+        mean_ap(preds, None)
+
+
+def test_a_warning_points_at_the_users_line(tmp_path):
+    dls = read(tmp_path)
+    with pytest.warns(match="skipped 1 of 2 images") as caught:
+        plain_learner(dls).tta_wbf(items=[dls.valid_ds.items[0], "gone.png"], errors="skip")
+    assert caught[0].filename == __file__
 
 
 def test_the_split_is_seeded_and_new_images_load(tmp_path):

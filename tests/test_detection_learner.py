@@ -238,7 +238,6 @@ def test_heads_are_matched_to_the_vocab_or_refused(tmp_path):
     [
         ({"item_tfms": [Resize(96), FlipItem()]}, "FlipItem"),
         ({"item_tfms": [Resize(96), DihedralItem(p=0)]}, "DihedralItem"),
-        ({"item_tfms": Resize(96), "batch_tfms": aug_transforms(size=64, min_scale=0.5)}, "RandomResizedCropGPU"),
     ],
 )
 def test_transforms_that_spoil_boxes_are_refused_in_training(tmp_path, tfms, name):

@@ -69,8 +69,27 @@ def test_fusion_its_members_and_before_and_after():
     assert legend_of(ax) == ["×0.8", "×1", "×1.2", "fused", "truth"]
     members = [own[source][box] for source, box in fused[0].members(1)]
     assert drawn_boxes(show_members(own, fused[0], 1)) == boxes_of(*members, fused[0][1])
-    show_before_after(sources[0], fused, max_n=2, min_score=0)
+    show_before_after(sources[0], fused, max_n=2, min_score=0, by_change=False)
     assert [drawn_boxes(ax) for ax in plt.gcf().axes[2:]] == [boxes_of(sources[0][1]), boxes_of(fused[1])]
+
+
+def test_before_and_after_shows_the_image_that_changed_most_with_the_change_in_bold():
+    left, right, astray = [10, 10, 40, 40], [60, 10, 90, 40], [10, 60, 40, 90]
+
+    def as_set(*images, score=0.9):
+        return DetectionSet(Detections(own, score and [score] * len(own), [1] * len(own), (99, 99)) for own in images)
+
+    before, after = as_set([left], [left, astray], [left]), as_set([left], [left, right], [[11, 10, 41, 40]])
+    show_before_after(before, after, as_set([left], [left, right], [left], score=None), max_n=2)
+    axes = plt.gcf().axes
+    assert [ax.get_title() for ax in axes[:3]] == [
+        "image 1 before: 1 of 2 found, 1 false",
+        "image 1 after: 2 of 2 found, 0 false",
+        "image 2 before: 1 of 1 found, 0 false",
+    ]
+    boldest = [max(ax.collections, key=lambda lines: lines.get_linewidth()[0]) for ax in axes[:2]]
+    assert [lines.get_paths()[0].get_extents().extents.tolist() for lines in boldest] == [astray, right]
+    assert "unchanged" in legend_of(axes[0]) and "unchanged" not in legend_of(axes[2])
 
 
 def test_precision_recall_curves_enclose_the_ap():

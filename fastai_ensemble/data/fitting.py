@@ -111,7 +111,8 @@ def fit_loader(loader: Loader, spec: InputSpec, training: Loader, is_padded: boo
     if not is_padded:
         return Fitted(with_transforms(loader, after_item=item_tfms), spec, is_resized)
     collating, batch_tfms = transforms_of(inner, "before_batch"), transforms_of(inner, "after_batch")
-    if any(isinstance(tfm, augment.AffineCoordTfm) and tfm.size is not None for tfm in batch_tfms):
+    resizers = augment.AffineCoordTfm, augment.RandomResizedCropGPU
+    if any(isinstance(tfm, resizers) and tfm.size is not None for tfm in batch_tfms):
         collating = [Transform(stretch_samples), *collating]
     item_tfms, batch_tfms = ([fit_for_boxes(tfm) for tfm in tfms] for tfms in (item_tfms, batch_tfms))
     fitted = with_transforms(loader, after_item=item_tfms, before_batch=collating, after_batch=batch_tfms)

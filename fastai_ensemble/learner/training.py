@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import torch
 from fastai.callback.core import Callback
-from fastai.vision.augment import DihedralItem, FlipItem, RandomResizedCropGPU
+from fastai.vision.augment import DihedralItem, FlipItem
 from torch import Tensor, nn
 
 from ..adapters import Detector, family_of
@@ -46,13 +46,11 @@ def backbone_and_head(model: nn.Module) -> list[list[nn.Parameter]]:
 def _check_transforms(loader: Loader) -> None:
     """Refuse the fastai transforms that would silently train on wrong boxes."""
     for tfm in transforms_of(loader, "after_item") + transforms_of(loader, "after_batch"):
-        if isinstance(tfm, RandomResizedCropGPU):
-            remedy = "the item transform `RandomResizedCrop`, and leave `min_scale` out of `aug_transforms`"
-        elif isinstance(tfm, FlipItem | DihedralItem):
-            remedy = "the batch transform `Flip` or `Dihedral`"
-        else:
-            continue
-        raise ValueError(f"fastai's {type(tfm).__name__} misplaces or deletes bounding boxes; use {remedy}")
+        if isinstance(tfm, FlipItem | DihedralItem):
+            raise ValueError(
+                f"fastai's {type(tfm).__name__} misplaces or deletes bounding boxes; use the batch transform `Flip` or "
+                "`Dihedral`"
+            )
 
 
 class DetectionCallback(Callback):
