@@ -31,7 +31,7 @@ Backdrop = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor | None
 MIN_SCORE = 0.3
 _FEW, _MANY, _MAX_BOXES = 8, 60, 2_000
 _MAX_SIDE = 1600
-_UNCHANGED = "0.4"
+_THIN, _BOLD = 0.7, 3.2
 
 
 def _in_frame_of(image: File | Image.Image, size: Size | None) -> Image.Image:
@@ -114,8 +114,8 @@ class Panel(NamedTuple):
     image: Backdrop = None
     truth: Detections | None = None
     title: str | None = None
-    faded: Detections | None = None
-    """Further boxes, drawn thin and grey so that `found` stands out."""
+    unchanged: Detections | None = None
+    """Further boxes, drawn thin, beside which `found` is bold."""
 
 
 def best_overlaps(found: Detections, others: Detections) -> np.ndarray:
@@ -152,18 +152,21 @@ def draw_classes(
 
 
 def _draw_panel(ax: Axes, panel: Panel, colors: Mapping[int, ColorType], labels: bool) -> None:
-    found, image, truth, title, faded = panel
+    found, image, truth, title, unchanged = panel
     draw_backdrop(ax, image_of(found.photo) if image is None else image, found.size, [found])
     entries = draw_truth(ax, truth)
-    if faded is None:
+    if unchanged is None:
         entries = draw_classes(ax, found, colors, labels) + entries
     else:
-        if has_masks(faded):
-            draw_masks(ax, faded, [_UNCHANGED] * len(faded), fill=0)
+        if has_masks(unchanged):
+            draw_masks(ax, unchanged, [colors[label] for label in unchanged.columns.labels.tolist()], fill=0)
         else:
-            draw_outlines(ax, faded, _UNCHANGED, 0.8, halo=None)
-        unchanged: Style = {"color": _UNCHANGED, "linewidth": 0.8, "path_effects": []}
-        entries = [*draw_classes(ax, found, colors, labels, linewidth=2.6), ("unchanged", unchanged), *entries]
+            draw_classes(ax, unchanged, colors, labels and len(unchanged) <= _FEW // 2, _THIN)
+        keys: list[tuple[str, Style]] = [
+            (name, {"color": "0.4", "linewidth": width, "path_effects": []})
+            for name, width in (("changed", _BOLD), ("unchanged", _THIN))
+        ]
+        entries = draw_classes(ax, found, colors, labels, _BOLD) + keys + entries
     add_legend(ax, entries)
     ax.set_title(title or "", fontsize=10, parse_math=False)
 
@@ -206,7 +209,7 @@ def show_panels(
     panels = [panel._replace(found=confident(panel.found, min_score)) for panel in panels]
     aspect = max((size[1] / size[0] for panel in panels if (size := panel.found.size)), default=1)
     axes = axes_grid(len(panels), ncols, figsize, aspect) if axes is None else list(np.ravel(axes))  # type: ignore[arg-type]
-    colors = colors_of([panel.found for panel in panels])
+    colors = colors_of([one for panel in panels for one in (panel.found, panel.unchanged) if one is not None])
     for ax, panel in zip(axes, panels):
         _draw_panel(ax, panel, colors, labels)
 

@@ -37,7 +37,7 @@ def show_before_after(
 ) -> None:
     """Draw two sets side by side on the images where they differ most, for better or for worse.
 
-    Boxes that came, went, moved or changed their class are bold, and the others are thin and grey.
+    Boxes that came, went, moved or changed their class are bold, and the others are thin.
 
     Args:
         before: Such as the predictions of `get_preds`.
@@ -63,7 +63,7 @@ def show_before_after(
         for name, found, is_changed in zip(("before", "after"), pair, flags):
             title = f"{title_of(before, image)} {name}{'' if truth is None else _tally(found, truth)}"
             if any(own.any() for own in flags):
-                panels.append(Panel(found[is_changed], None, truth, title, faded=found[~is_changed]))
+                panels.append(Panel(found[is_changed], None, truth, title, unchanged=found[~is_changed]))
             else:
                 panels.append(Panel(found, None, truth, title))
     show_panels(panels, 2, figsize, min_score, labels)
