@@ -1,6 +1,9 @@
 import os
 import tempfile
 
+# Several workers share the cores, so a thread that waits must not spin. OpenMP reads this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import matplotlib
 import matplotlib.pyplot as plt
 import pytest

@@ -130,7 +130,7 @@ def test_the_budget_prefers_good_and_cheap_views():
     [
         (lambda sources, targs: tune_fusion(sources, targs, "iou"), ValueError, "`metric` is 'iou'"),
         (lambda sources, targs: tune_fusion(sources[0], targs), TypeError, "a list with a `DetectionSet`"),
-        (lambda sources, targs: tune_fusion(sources, None), TypeError, "`targs` is a NoneType"),
+        (lambda sources, targs: tune_fusion(sources, None), TypeError, "`targs` is None"),
         (lambda sources, targs: tune_fusion([one[:5] for one in sources], targs[:5]), ValueError, "5 images, too few"),
         (lambda sources, targs: compare_fusion(sources, targs[:9]), ValueError, "9 images and source 0 has 40"),
         (lambda sources, targs: view_budget(sources, targs, Views()), ValueError, "6 views for 3 sources"),

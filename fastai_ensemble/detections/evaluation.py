@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 import hotcoco
@@ -46,6 +46,14 @@ class MeanAPResult:
     """`map` for each class that the truth holds."""
     precision_curves: np.ndarray = field(repr=False, compare=False)
     """`[10 IoU thresholds, 101 recalls, classes]` precisions, with the classes in the order of `per_class`."""
+
+    def __eq__(self, other: object) -> bool:
+        """NaN stands for a size of object that the truth lacks, so it equals NaN."""
+        if not isinstance(other, MeanAPResult):
+            return NotImplemented
+        names = [one.name for one in fields(self) if one.compare]
+        mine, theirs = ([getattr(result, name) for name in names] for result in (self, other))
+        return np.array_equal(mine, theirs, equal_nan=True)
 
     def __float__(self) -> float:
         return self.map

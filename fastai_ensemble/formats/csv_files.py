@@ -71,7 +71,6 @@ class CsvFile:
                 keep_default_na=False,
                 na_values=[""],
                 skipinitialspace=True,
-                float_precision="round_trip",
                 low_memory=False,
             )
         table.index += 1 + self.has_header + self.n_skipped
