@@ -132,7 +132,8 @@ def test_the_demo(tmp_path):
 
 
 def test_importing_loads_nothing_heavy():
-    script = "import sys, fastai_ensemble; print({'numba', 'transformers', 'accelerate'} & set(sys.modules))"
+    heavy = {"numba", "transformers", "accelerate", "ultralytics", "supervision"}
+    script = f"import sys, fastai_ensemble; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip() == "set()"
 
 

@@ -1,8 +1,6 @@
 """Ultralytics' YOLO, built from its YAML, against its own pre- and post-processing."""
 
 import copy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -181,8 +179,3 @@ def test_an_export_of_one_size_and_one_image_predicts(tmp_path, kind):
     assert_same(learn.get_preds(items=[image] * 3)[0][2], by_ultralytics(network, image))
     write_scenes(tmp_path)
     assert [one.size for one in learn.tta_wbf(items=tmp_path, views=3)[0]] == [size for size, _ in SCENES]
-
-
-def test_the_package_imports_neither_ultralytics_nor_supervision():
-    script = "import sys, fastai_ensemble; print({'ultralytics', 'supervision'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.strip() == "set()"

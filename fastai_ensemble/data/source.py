@@ -125,7 +125,7 @@ class LoaderSource[Truth]:
         return MappedImage(pixels, matrix, loader_size)
 
     def to_input(self, batch: Tensor, loader_size: Size) -> MappedImage[Tensor]:
-        start = MappedImage(batch.to(self.device), affine(), loader_size)
+        start: MappedImage[RawImage] = MappedImage(batch.to(self.device), affine(), loader_size)
         pixels, matrix, loader_size = run_uncropped(self.batch_tfms, start, self.probe, self.has_scaler)
         if not isinstance(pixels, Tensor):
             raise TypeError(f"the loader's batch transforms give a {type(pixels).__name__}, and not a tensor")

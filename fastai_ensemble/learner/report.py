@@ -64,6 +64,7 @@ class DetectionReport(reports.ShownAsTable):
         self._labels, objects = self._truth.labels, targs.columns.labels[~targs.columns.crowd]
         self._names = [catalog.vocab[label] if catalog.vocab else str(label) for label in self._labels.tolist()]
         self._support = np.bincount(self._labels.searchsorted(objects), minlength=len(self._labels))
+        self._n_objects = len(objects)
         self._outcomes = self._truth.outcomes(preds, iou_thr)
         self.min_score = self.best_threshold if min_score is None else min_score
         self._kept = self.preds.filter(self.min_score)
@@ -100,7 +101,7 @@ class DetectionReport(reports.ShownAsTable):
     @cached_property
     def best_threshold(self) -> float:
         """The `min_score` with the highest F1 over all the boxes, or 0.5 if none is right."""
-        best = self._outcomes.best_threshold(self._support.sum())
+        best = self._outcomes.best_threshold(self._n_objects)
         return 0.5 if best is None else best
 
     @cached_property
@@ -108,7 +109,7 @@ class DetectionReport(reports.ShownAsTable):
         """The best threshold of each class, to pass as `min_score`. One without a right box has the overall one."""
         order = self._outcomes.labels.argsort(kind="stable")
         per_class = np.split(order, self._outcomes.labels[order].searchsorted(self._labels[1:]))
-        best = [self._outcomes.take(rows).best_threshold(n) for rows, n in zip(per_class, self._support)]
+        best = [self._outcomes.take(rows).best_threshold(n) for rows, n in zip(per_class, self._support.tolist())]
         index = pd.Index(self._names if self.preds.vocab else self._labels, name="class")
         return pd.Series([self.best_threshold if one is None else one for one in best], index, name="threshold")
 
@@ -118,7 +119,7 @@ class DetectionReport(reports.ShownAsTable):
             self._labels.searchsorted(self._outcomes.labels), len(self._labels), THRESHOLDS
         )
         curves = np.vstack(
-            [f1_of(hits, found, self._support[:, None]), f1_of(hits.sum(0), found.sum(0), self._support.sum())]
+            [f1_of(hits, found, self._support[:, None]), f1_of(hits.sum(0), found.sum(0), self._n_objects)]
         )
         return pd.DataFrame(curves.T, pd.Index(THRESHOLDS, name="threshold"), [*self._names, _ALL])
 
@@ -132,7 +133,7 @@ class DetectionReport(reports.ShownAsTable):
         curves, ap = self.mean_ap.precision_curves, np.full((2, len(support)), np.nan)
         ap[:, self._labels.searchsorted(self._scored_labels)] = curves.mean((0, 1)), curves[0].mean(0)
 
-        def scores(hits: np.ndarray, found: np.ndarray, support: np.ndarray) -> dict[str, np.ndarray]:
+        def scores(hits: np.ndarray, found: np.ndarray, support: np.ndarray | int) -> dict[str, np.ndarray]:
             precision = np.where((found == 0) & (support > 0), 0, share(hits, found))
             return {"precision": precision, "recall": share(hits, support), "f1": f1_of(hits, found, support)}
 
@@ -141,7 +142,7 @@ class DetectionReport(reports.ShownAsTable):
             return table.assign(support=support).rename_axis("class")
         present = table[support > 0]
         means = {
-            _ALL: pd.Series(scores(hits.sum(), found.sum(), support.sum()), dtype=float),
+            _ALL: pd.Series(scores(hits.sum(), found.sum(), self._n_objects), dtype=float),
             "macro avg": present.mean(),
             "weighted avg": present.mul(support[support > 0], axis=0).sum() / support.sum(),
         }
@@ -221,7 +222,7 @@ class DetectionReport(reports.ShownAsTable):
     def plot_thresholds(self, ax: Axes | None = None, figsize: Figsize = None) -> Axes:
         """`threshold_curve`, with `best_threshold` marked."""
         counts = self._outcomes.counts(np.zeros_like(self._outcomes.images), 1, np.array([self.best_threshold]))
-        best = f1_of(counts[0, 0, 0], counts[1, 0, 0], self._support.sum())
+        best = f1_of(counts[0, 0, 0], counts[1, 0, 0], self._n_objects)
         curve = self.threshold_curve().rename(columns={_ALL: "all boxes"})
         return reports.plot_thresholds(curve, self.best_threshold, float(best), "F1", ax, figsize)
 
