@@ -48,7 +48,7 @@ def test_the_default_is_kept_where_nothing_can_beat_it():
     _, targs = random_sets()
     perfect = DetectionSet(Detections(one.boxes, np.full(6, 0.9), one.labels) for one in targs)
     best = tune_fusion([perfect, perfect], targs)
-    assert (best.params, best.gain) == ({"method": "wbf", "weights": [1, 1]}, 0) and "nothing beat" in repr(best)
+    assert (best.params, best.gain) == ({"method": "wbf", "weights": [1, 1]}, 0) and "no sure gain" in repr(best)
 
 
 def test_the_gain_is_measured_on_images_that_the_search_did_not_see(monkeypatch):

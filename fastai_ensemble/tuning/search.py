@@ -50,7 +50,7 @@ class TunedFusion:
     """The score of the best source alone."""
 
     def __repr__(self) -> str:
-        verdict = f"tuning {self.gain:+.4f} out of fold" if self.gain else "nothing beat the default"
+        verdict = f"tuning {self.gain:+.4f} out of fold" if self.gain else "no sure gain from tuning"
         return (
             f"{METRICS.get(self.metric, self.metric)}: best source {self.best_source_score:.4f}, default fusion "
             f"{self.default_score:.4f}, {verdict}\nparams = {self.params}"
