@@ -1,4 +1,4 @@
-"""The README's picture: of the smears in which six recorded views find more cells than one, that which gains most F1."""
+"""The README's picture: of the smears in which six recorded views find more cells than one, the top gain in F1."""
 
 import sys
 

@@ -6,7 +6,7 @@ import torch
 from common import print_header, print_row
 from fastai.vision.all import Metric
 from metrics_speed import Nothing, OneRead, seconds_a_batch
-from monai.metrics import DiceMetric
+from monai_peer import DiceMetric
 from torchmetrics.segmentation import DiceScore
 
 from fastai_ensemble import MeanDice

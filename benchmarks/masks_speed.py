@@ -13,7 +13,7 @@ import torchvision.transforms.functional as TF
 import ttach
 from common import best_times, own_process, print_header, print_row
 from fastai.vision.all import DataBlock, ImageBlock, Learner, Resize, resnet18, unet_learner
-from monai.inferers import sliding_window_inference
+from monai_peer import sliding_window_inference
 from PIL import Image
 from torch import nn
 

@@ -5,7 +5,7 @@ import argparse
 import matplotlib.pyplot as plt
 from common import data_folder, pretrained_resnet, print_header, print_row
 from fastai.vision.all import DataBlock, ImageBlock, RandomSplitter, Resize, get_image_files, set_seed, unet_learner
-from monai.metrics import DiceMetric
+from monai_peer import DiceMetric
 
 from fastai_ensemble import ClassMaskBlock, MeanDice, SegmentationReport
 

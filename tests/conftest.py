@@ -1,13 +1,20 @@
 import os
 import tempfile
+from unittest import mock
 
 # Several workers share the cores, so a thread that waits must not spin. OpenMP reads this when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import matplotlib
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
+import torch
 from fastai.torch_core import set_seed
+
+# MONAI marks two classes for TorchScript on import, and torch has withdrawn that mark.
+with mock.patch("torch.jit.interface", lambda cls: cls, create=True):
+    import monai  # noqa: F401
 
 matplotlib.use("Agg")
 # Ultralytics must reach no network, install nothing, and leave the user's settings alone.
@@ -18,5 +25,8 @@ os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0", YOLO
 @pytest.fixture(autouse=True)
 def _seeded_and_tidy():
     set_seed(0)
+    # Importing Ultralytics changes how arrays print.
+    np.set_printoptions(linewidth=75, formatter=None)
+    torch.set_printoptions(profile="default")
     yield
     plt.close("all")
