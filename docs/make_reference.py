@@ -69,6 +69,8 @@ def _as_function(name: str, original: griffe.Object, parameters: list[griffe.Par
     function = griffe.Function(name, parameters=griffe.Parameters(*map(copy.copy, parameters)))
     for parameter in function.parameters:
         parameter.annotation = None
+        if isinstance(parameter.default, griffe.ExprName):  # A constant of ours.
+            parameter.default = original.modules_collection[parameter.default.canonical_path].value
     function.docstring = griffe.Docstring(
         original.docstring.value, parent=function, parser="google", parser_options={"warnings": False}
     )

@@ -69,6 +69,8 @@ def test_the_loaders_give_the_truth_that_a_run_does(tmp_path):
     assert dls.truth() == targs
     with pytest.raises(ValueError, match="there are 2 loaders"):
         dls.truth(2)
+    with pytest.raises(ValueError, match="no labelled images"):
+        dls.new_empty().truth()
     with pytest.raises(TypeError, match="no labels to score against"):
         mean_ap(preds, None)
 

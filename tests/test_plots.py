@@ -151,3 +151,11 @@ def test_a_label_stands_beside_a_small_box():
     ax = Detections([[50, 50, 53, 53]], [0.9], [0], (100, 100)).show()
     ax.figure.canvas.draw()
     assert ax.texts[0].get_visible() and ax.texts[0].get_window_extent().y0 >= ax.transData.transform((50, 50))[1] - 1
+
+
+def test_a_long_file_name_fits_above_its_panel():
+    found = DetectionSet([Detections([[1, 1, 5, 5]], [0.9], [1], (64, 48))], [f"smear_00019_jpg.rf.{'0a' * 16}.jpg"])
+    show_before_after(found, found, found.as_truth(0))
+    plt.gcf().canvas.draw()
+    left, right = (ax.title.get_window_extent() for ax in plt.gcf().axes)
+    assert left.x0 >= 0 and left.x1 <= right.x0 and "smear_00019" in plt.gcf().axes[0].get_title()

@@ -2,6 +2,7 @@
 
 import random
 import tracemalloc
+import warnings
 from types import SimpleNamespace
 
 import cv2
@@ -515,3 +516,14 @@ def test_an_image_too_large_for_one_pass_is_refused_naming_tiles(monkeypatch, fi
     monkeypatch.setattr("fastai_ensemble.segmentation.segmenter.MAX_INPUT_PIXELS", 10_000)
     with pytest.raises(ValueError, match="tile="):
         painted_learner(files, block=ClassMaskBlock(CODES)).tta_masks()
+
+
+def test_a_new_image_that_is_shrunk_far_more_than_the_training_files_draws_a_warning(tmp_path):
+    files, large = write_pairs(tmp_path, [(120, 90)] * 2), Image.new("RGB", (1000, 800))
+    learn = painted_learner(files, item_tfms=Resize(48))
+    with pytest.warns(match=r"1000×800 is shrunk.*tile=\(120, 90\)"):
+        learn.tta_masks(items=large)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        learn.tta_masks(items=large, views=Views("", 1, tile=(500, 400)))
+        painted_learner(files).tta_masks(items=large)
+        painted_learner(write_pairs(tmp_path, [(900, 700)] * 2), item_tfms=Resize(48)).tta_masks(items=large)

@@ -95,7 +95,8 @@ def test_a_scripted_torchvision_detector_gives_the_boxes_of_the_plain_one(tmp_pa
     model, dls = FAMILIES[family]().eval(), coco_loaders(tmp_path)
     torch.jit._script.script(model).save(tmp_path / "model.pt")
     scripted, plain = (
-        detection_learner(dls, one).tta_preds(views=3)[0] for one in (torch.jit._serialization.load(tmp_path / "model.pt"), model)
+        detection_learner(dls, one).tta_preds(views=3)[0]
+        for one in (torch.jit._serialization.load(tmp_path / "model.pt"), model)
     )
     for mine, theirs in zip(scripted, plain):
         assert len(mine[1]) and mine[1].names[0] == theirs[1].names[0]

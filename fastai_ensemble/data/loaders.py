@@ -165,8 +165,8 @@ class DetectionDataLoaders(DataLoaders):
         if not 0 <= ds_idx < len(self.loaders):
             raise ValueError(f"`ds_idx` is {ds_idx}, but there are {len(self.loaders)} loaders")
         dataset = self[ds_idx].dataset
-        if (annotations := annotations_in(dataset)) is None:
-            raise ValueError(f"loader {ds_idx} has no labels")
+        if (annotations := annotations_in(dataset)) is None or not len(annotations.truth):
+            raise ValueError(f"loader {ds_idx} has no labelled images, as after `load_learner`")
         return annotations.truth[[*map(annotations.position, dataset.items)]]
 
     @classmethod

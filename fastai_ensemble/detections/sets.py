@@ -321,7 +321,8 @@ class DetectionSet(OfImages, Sequence[Detections]):
         Args:
             path: The CSV file.
             layout: The words for one box, in order. The box is `x y w h`, `x1 y1 x2 y2` or `cx cy w h`, in pixels. The
-                class is its `name`, or its `id` in the annotations, which without one counts from 0.
+                class is its `name`, or its `id` in the annotations, which without one counts from 0. With several
+                classes, the layout must have one of those two.
             id_col: The name of the first column.
             empty: What stands for an image without boxes.
             decimals: Round the corners to this many; 0 writes whole pixels.

@@ -69,6 +69,11 @@ def add_figure_legend(ax: Axes, entries: Sequence[tuple[str, ColorType]]) -> Non
         name_entries(legend, (name for name, _ in entries))
 
 
+def short_name(name: str) -> str:
+    """A file's name that fits above its panel. Roboflow's have a hash of 32 characters."""
+    return name if len(name) <= 26 else f"{name[:16]}…{name[-9:]}"
+
+
 def axes_or_new(ax: Axes | None, figsize: Figsize) -> Axes:
     return plt.subplots(figsize=figsize, layout="compressed")[1] if ax is None else ax
 

@@ -22,7 +22,7 @@ from ..detections.vocab import first_class
 from ..formats.images import open_upright
 from ..formats.paths import File
 from ..geometry import Size
-from .axes import PALETTE, Figsize, Style, add_legend, axes_grid, axes_or_new, class_colors, displayable
+from .axes import PALETTE, Figsize, Style, add_legend, axes_grid, axes_or_new, class_colors, displayable, short_name
 from .instances import draw_masks, has_masks
 from .tags import draw_tags
 
@@ -216,7 +216,7 @@ def show_panels(
 
 def title_of(images: DetectionSet, index: int) -> str:
     file = Photo(images.catalog, index).file
-    return f"image {index}" if file is None else os.path.basename(file)
+    return f"image {index}" if file is None else short_name(os.path.basename(file))
 
 
 def of_same_images(sets: Mapping[str, DetectionSet | None]) -> list[DetectionSet]:

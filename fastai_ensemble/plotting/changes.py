@@ -44,7 +44,8 @@ def show_before_after(
         after: Such as those of `tta_wbf`, for the same images.
         targs: The truth. It is drawn dashed, and the titles count the objects found at an IoU of 0.5.
         max_n: The number of images.
-        min_score: Fainter boxes are left out.
+        min_score: Fainter boxes are left out. Fusion lowers the scores that few views support, so keep it low for a
+            model that is unsure of its boxes.
         figsize: The figure's width and height in inches.
         labels: Whether to write the names and scores on the boxes.
         by_change: `False` takes the first images instead.

@@ -21,7 +21,7 @@ from ..detections.joining import join_catalogs
 from ..detections.vocab import preview
 from ..formats.mask_files import check_replaceable, mask_names, run_lengths, write_mask
 from ..formats.masks import MaskFormat
-from ..plotting.axes import Figsize
+from ..plotting.axes import Figsize, short_name
 from ..plotting.class_maps import MaskPanel, show_class_maps
 from ..tta.masks import mask_dtype
 from .codes import Classes, Codes, as_class_spec, as_codes, indices_of, is_background, resolve_void
@@ -272,7 +272,7 @@ class MaskSet(OfImages, Sequence[Tensor]):
                 Photo(self.catalog, row),
                 own.masks[row],
                 {index: name for index, name in enumerate(own.classes.names) if index not in own.classes.unpainted},
-                f"{self.names[row]} {title}".strip(),
+                f"{short_name(self.names[row])} {title}".strip(),
             )
             for row in range(min(max_n, len(self)))
             for title, own in columns.items()

@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.colors import to_rgb
 
-from ..plotting.axes import PALETTE, Figsize, add_figure_legend, axes_grid, displayable
+from ..plotting.axes import PALETTE, Figsize, add_figure_legend, axes_grid, displayable, short_name
 from .worst import VOID, WorstImage
 
 _PANELS = 4
@@ -64,7 +64,7 @@ def plot_worst(
         extent, label = (0, one.truth.shape[1], one.truth.shape[0], 0), one.channel
         photo, suffix = displayable(one.image), "" if label is None else f": {name_of(label)}"
         panels = [
-            (one.name, [photo]),
+            (short_name(one.name), [photo]),
             (f"truth{suffix}", [_painted(one.truth, colors)]),
             (f"prediction{suffix}", [_painted(one.predicted, colors)]),
             (_caption(one, name_of), [photo, _errors(one, is_binary)]),

@@ -28,6 +28,7 @@ from ..tta.masks import ClassMap, MaskReducer
 from ..tta.votes import Ballot
 from ..views import SingleView, Views, ViewsLike, as_views
 from .block import OpenClassMask
+from .cautions import warn_of_shrinking
 from .codes import block_void_of, codes_of, resolve_void
 from .mask_set import MaskClasses, MaskSet, SavedMasks, check_distinct
 from .metrics import SegmentationMetric
@@ -101,6 +102,7 @@ class MaskRun:
         loader, dataset = pick_data(learners[0], ds_idx, dl, items)
         self.labelled, self.options = unsharded(loader if labelled is None else labelled), options
         self.keeps_probabilities: bool | None = False
+        self.has_new_images = items is not None
         self.truths = MaskTruth(self.labelled)
         self._voting: tuple[Ballot, MaskClasses] | None = None
         self.segmenters = [
@@ -195,4 +197,6 @@ class MaskRun:
         outcome = self.runner.run_all(errors, indices, None if folder is None else write)
         if isinstance(outcome.error, Exception | None) and self._has_misread():
             outcome = self.runner.run_all(errors, indices, None if folder is None else write)
+        if self.has_new_images and outcome.finished and not any(view.tile for view in self.views[0]):
+            warn_of_shrinking(self.segmenters[0].learn, max((image.size for _, image in outcome.finished), key=max))
         return outcome.deliver(self._as_sets(outcome, folder))
