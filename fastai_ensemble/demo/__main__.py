@@ -38,7 +38,7 @@ def detect(truth: DetectionSet, epochs: int, figure: Path) -> None:
     print(f"  mAP without TTA     {mean_ap(plain, targs):.3f}\n  mAP with tta_wbf    {mean_ap(fused, targs):.3f}")
     show_before_after(plain, fused, targs, max_n=2, min_score=0.4)
     plt.savefig(figure)
-    print(f"  saved {figure}: the two images that TTA changed most, with the changed boxes in colour\n")
+    print(f"  saved {figure}: the two images that TTA changed most, with the changed boxes in bold\n")
 
 
 def segment(truth: DetectionSet, epochs: int, figure: Path) -> None:
