@@ -179,6 +179,16 @@ def as_ordered(_: Context, bits: types.Type) -> Typed:
 
 
 @intrinsic
+def larger(_: Context, one: types.Type, other: types.Type) -> Typed:
+    """`max` of two float32. `a[i] = max(a[i], b)` is compiled to a masked store, which AMD's AVX2 does slowly."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
+        return _call(builder, "llvm.maxnum.f32", ir.FloatType(), *arguments)
+
+    return types.float32(types.float32, types.float32), emit
+
+
+@intrinsic
 def lowest_bit(_: Context, bits: types.Type) -> Typed:
     """The position of the lowest set bit."""
 

@@ -4,7 +4,7 @@ import numpy as np
 from numba import float32, int32, int64, uint64
 
 from .._native.compiling import float_kernel, kernel, subkernel
-from .._native.intrinsics import as_ordered, prefetch
+from .._native.intrinsics import as_ordered, larger, prefetch
 from ..geometry import Window
 from .blending import Axis
 from .votes import SIGMOID, SOFTMAX, UNOPPOSED
@@ -92,7 +92,7 @@ def _softmax(planes: np.ndarray, highest: np.ndarray, total: np.ndarray, weights
     for channel in range(len(planes)):
         plane = planes[channel]
         for x in range(len(weights)):
-            highest[x] = plane[x] if plane[x] > highest[x] else highest[x]
+            highest[x] = larger(highest[x], plane[x])
     for channel in range(len(planes)):
         plane = planes[channel]
         for x in range(len(weights)):
@@ -151,13 +151,13 @@ def pick_classes(
 ) -> None:
     """Write to `picked` the first of `candidates` with the greatest sum times its favour.
 
-    `sums` is `[classes, pixels]`, and `best` a buffer for as many pixels.
+    `candidates` ascend, `sums` is `[classes, pixels]`, and `best` a buffer for as many pixels.
     """
     for x in range(len(picked)):
         best[x], picked[x] = -np.inf, 0
     for candidate in candidates:
         own, favour = sums[candidate], favours[candidate]
         for x in range(len(picked)):
-            value, leader = own[x] * favour, picked[x]
-            picked[x] = candidate if value > best[x] else leader
-            best[x] = value if value > best[x] else best[x]
+            value, top = own[x] * favour, best[x]
+            best[x] = larger(top, value)
+            picked[x] = max(picked[x], candidate if value > top else int32(0))  # No masked store either.
