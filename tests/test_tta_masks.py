@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import cv2
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from fastai.vision.all import (
     BCEWithLogitsLossFlat,
     CropPad,
     CrossEntropyLossFlat,
+    DataBlock,
     DataLoaders,
     Dihedral,
     FlipItem,
@@ -48,6 +50,7 @@ from painted import (
     SIZES,
     NearestColour,
     assert_same_but_for_edges,
+    mask_file,
     mask_of,
     painted_learner,
     write_pairs,
@@ -497,6 +500,23 @@ def test_each_task_names_the_other(files):
     ):
         with pytest.raises(ValueError, match="tta_wbf"):
             learn.tta_masks(items=files[:1])
+
+
+@pytest.mark.parametrize("as_items", [list, pd.DataFrame])
+def test_that_warning_looks_at_a_few_training_items_however_many_there_are(tmp_path, as_items):
+    (file,), asked = write_pairs(tmp_path, [(120, 90)]), []
+    block = DataBlock(
+        (ImageBlock, ClassMaskBlock(CODES)),
+        get_x=lambda row: asked.append(row["id"]) or row["file"],
+        get_y=lambda row: mask_file(file),
+        item_tfms=Resize(48),
+    )
+    dls = block.dataloaders(as_items([{"id": i, "file": file} for i in range(500)]), bs=2, num_workers=0, device="cpu")
+    Image.new("RGB", (1000, 800)).save(large := tmp_path / "large.png")
+    asked.clear()
+    with pytest.warns(match="shrunk"):
+        Learner(dls, NearestColour()).tta_masks(items=as_items([{"id": -1, "file": large}]))
+    assert len(set(asked)) < 20
 
 
 def test_tiles_hold_no_sum_for_the_whole_image():

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from itertools import islice
 
 import pandas as pd
 from fastai.data.core import Datasets, TfmdLists
@@ -12,13 +13,14 @@ from .internals import column_steps, input_getter
 FILE_OPENERS = ("PILBase.create", "ReadImage", "load_upright")
 
 
-def items_of(dataset: object) -> list[object] | None:
-    """A fastai data set's items, with a row for each of a table's."""
+def items_of(dataset: object, at_most: int | None = None) -> list[object] | None:
+    """A fastai data set's items, with a row for each of a table's; or an even sample of `at_most`."""
     if not isinstance(dataset, Datasets | TfmdLists):
         return None
-    return (
-        [row for _, row in dataset.items.iterrows()] if isinstance(dataset.items, pd.DataFrame) else list(dataset.items)
-    )
+    step = 1 if at_most is None else 1 + len(dataset.items) // at_most
+    if isinstance(dataset.items, pd.DataFrame):
+        return [row for _, row in dataset.items.iloc[::step].iterrows()]
+    return list(islice(dataset.items, 0, None, step))
 
 
 def image_inputs(dataset: Datasets) -> list[object]:
@@ -44,13 +46,13 @@ def is_read_by_us(dataset: object) -> bool:
     return opens_files(dataset) and column_steps(dataset)[0][-1].name == "ReadImage"
 
 
-def files_of(dataset: object) -> list[File | None] | None:
+def files_of(dataset: object, at_most: int | None = None) -> list[File | None] | None:
     """The file that a data set opens for each item, or `None` for an image in memory. `None` if that is unknown."""
     if not opens_files(dataset):
         return None
     files: list[File | None] = []
     get = input_getter(dataset) if len(column_steps(dataset)[0]) > 1 else None
-    for item in items_of(dataset) or ():
+    for item in items_of(dataset, at_most) or ():
         file = item if get is None else get(item)
         if not isinstance(file, str | os.PathLike) and file is not item:
             return None  # The getter makes the images, which would be done twice.

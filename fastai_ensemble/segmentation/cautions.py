@@ -26,8 +26,7 @@ def warn_of_shrinking(learn: Learner, largest: Size) -> None:
     if max(largest) < _LARGE_SIDE:
         return
     loader, sizes = unsharded(learn.dls[0]), []
-    files = [file for file in files_of(getattr(loader, "dataset", None)) or () if file is not None]
-    for file in files[:: 1 + len(files) // _N_SAMPLED]:
+    for file in filter(None, files_of(getattr(loader, "dataset", None), _N_SAMPLED) or ()):
         with suppress(OSError, SyntaxError):  # The training files need not be at hand.
             sizes.append(read_header(file).size)
     if sizes and _MUCH_SMALLER * _zoom(loader, largest) < min(_zoom(loader, size) for size in sizes):
