@@ -53,8 +53,7 @@ def warn_of_twins(names: Sequence[str]) -> None:
     first_of: dict[str, str] = {}
     for name in names:
         if len(name) > 1 and (twin := first_of.setdefault(loose_name(name).rstrip("."), name)) != name:
-            text = f"the classes {twin!r} and {name!r} are taken for two; if they are one, spell them alike"
-            return warn(text)
+            return warn(f"the classes {twin!r} and {name!r} are taken for two; if they are one, spell them alike")
 
 
 def check_truth(truth: DetectionSet) -> None:

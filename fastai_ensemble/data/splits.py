@@ -37,8 +37,7 @@ def choose_splits(
         valid, test = test, []
     if valid and valid_pct is None and splitter is None:
         if shared := {files[position] for position in train}.intersection(files[position] for position in valid):
-            text = f"the data set validates on {len(shared):,} images that it trains on; `valid_pct=` splits it anew"
-            warn(text)
+            warn(f"the data set validates on {len(shared):,} images that it trains on; `valid_pct=` splits it anew")
     else:
         pool = sorted({*train, *valid}) if own else range(len(files))
         pooled, share = [files[position] for position in pool], _USUAL_SHARE if valid_pct is None else valid_pct

@@ -22,7 +22,7 @@ from .. import (
     show_before_after,
 )
 from .models import tiny_detector, tiny_segmenter
-from .scenes import CODES, mask_file, write_scenes
+from .scenes import CODES, mask_file, without_masks, write_scenes
 
 _LOADER = {"valid_pct": 0.25, "seed": 0, "bs": 16, "num_workers": 0}
 
@@ -72,7 +72,7 @@ def main() -> None:
     set_seed(0)
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        truth = write_scenes(Path(folder), args.scenes)
+        truth = without_masks(write_scenes(Path(folder), args.scenes))
         detect(truth, args.epochs, args.out.resolve() / "detection.png")
         segment(truth, args.epochs, args.out.resolve() / "segmentation.png")
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..detections import Detections, DetectionSet
 from ..detections.saving import encoded_masks
-from .scenes import CODES, SIZE, draw_scene, write_scenes
+from .scenes import CODES, SIZE, draw_scene, without_masks, write_scenes
 
 _MARKER = ".fastai_ensemble_sample"
 _N_TRAIN, _N_VALID = 128, 32
@@ -53,8 +53,8 @@ def _write_yolo(boxes: DetectionSet, folder: Path) -> None:
 
 
 def _write_all(folder: Path) -> None:
-    truth = write_scenes(folder, _N_TRAIN + _N_VALID, masks=True)
-    boxes = DetectionSet([Detections(one.boxes, None, one.labels, SIZE) for one in truth], truth.items, truth.vocab)
+    truth = write_scenes(folder, _N_TRAIN + _N_VALID)
+    boxes = without_masks(truth)
     for name in ("binary_masks", "voc", "test", "photos"):
         (folder / name).mkdir()
     (folder / "codes.txt").write_text("\n".join(CODES))

@@ -46,11 +46,12 @@ def mask_file(image_file: Path) -> Path:
     return image_file.parents[1] / "labels" / f"{image_file.stem}_P.png"
 
 
-def write_scenes(folder: Path, n: int, seed: int = 0, masks: bool = False) -> DetectionSet:
-    """Write `n` scenes to `images/` and their masks to `labels/`, as CamVid lays them out, and return their boxes.
+def without_masks(truth: DetectionSet) -> DetectionSet:
+    return DetectionSet([Detections(one.boxes, None, one.labels, SIZE) for one in truth], truth.items, truth.vocab)
 
-    With `masks=True`, each box has its object's mask.
-    """
+
+def write_scenes(folder: Path, n: int, seed: int = 0) -> DetectionSet:
+    """Write `n` scenes to `images/` and their masks to `labels/`, as CamVid lays them out, and return their objects."""
     rng, files, truths = np.random.default_rng(seed), [folder / "images" / f"{i:04}.png" for i in range(n)], []
     for name in ("images", "labels"):
         (folder / name).mkdir(parents=True, exist_ok=True)
@@ -58,5 +59,5 @@ def write_scenes(folder: Path, n: int, seed: int = 0, masks: bool = False) -> De
         pixels, mask, truth = draw_scene(rng)
         Image.fromarray(pixels).save(file)
         Image.fromarray(mask).save(mask_file(file))
-        truths.append(truth if masks else Detections(truth.boxes, None, truth.labels, SIZE))
+        truths.append(truth)
     return DetectionSet(truths, files, ["#na#", *CODES[1:VOID]])

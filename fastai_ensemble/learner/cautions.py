@@ -16,8 +16,7 @@ def warn_of_unknown_classes(detector: Detector, preds: DetectionSet, targs: Dete
     if not len(np.setdiff1d(targs.columns.labels, known)):
         return
     if added := vocab[len(detector.vocab or ()) :]:
-        text = f"the learner's vocab lacks the classes {preview(added, 30)} of this data, so none of them will be found"
-        warn(text)
+        warn(f"the learner's vocab lacks the classes {preview(added, 30)} of this data, so none of them will be found")
     if unmatched := detector.describe_unmatched():
         warn(unmatched)
 

@@ -147,8 +147,7 @@ def _make_ready(
         detector.replace_head(names)
     elif names and classes is None and not decodes and detector.needs_new_head(names):
         detector.replace_head(names)
-        text = f"the model's classes have no names and are not the vocab's {len(names)}, so it has a new head to train"
-        warn(text)
+        warn(f"the model's classes have no names and are not the vocab's {len(names)}, so it has a new head to train")
 
 
 def _as_fixed_size(fixed_size: bool | int | Size) -> bool | Size:

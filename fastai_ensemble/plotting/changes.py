@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..detections import Detections, DetectionSet
-from ..detections.evaluation import ALL_DETS, Truth, has_objects
+from ..detections.evaluation import ALL_DETS, Truth, count_objects, has_objects
 from .axes import Figsize
 from .boxes import MIN_SCORE, Panel, best_overlaps, confident, of_same_images, show_panels, title_of
 
@@ -11,9 +11,14 @@ _SAME = 0.8
 """The IoU from which a box looks as it did."""
 
 
+def _overlaps(before: Detections, after: Detections) -> list[np.ndarray]:
+    """For each side, how well each of its boxes is matched on the other."""
+    return [best_overlaps(before, after), best_overlaps(after, before)]
+
+
 def _change(before: Detections, after: Detections) -> tuple[float, float]:
     """How far the boxes are from their counterparts: those that visibly differ, and to break ties all of them."""
-    overlaps = np.concatenate([best_overlaps(before, after), best_overlaps(after, before)])
+    overlaps = np.concatenate(_overlaps(before, after))
     return (1 - overlaps[overlaps < _SAME]).sum(), (1 - overlaps).sum()
 
 
@@ -22,7 +27,7 @@ def _tally(found: Detections, truth: Detections) -> str:
     if found.scores is None or not has_objects(targs):
         return ""
     is_hit = Truth(targs, ALL_DETS, found.columns.labels).outcomes(preds, 0.5).is_hit
-    return f": {is_hit.sum()} of {(~truth.columns.crowd).sum()} found, {(~is_hit).sum()} false"
+    return f": {is_hit.sum()} of {count_objects(targs).sum()} found, {(~is_hit).sum()} false"
 
 
 def show_before_after(
@@ -60,7 +65,7 @@ def show_before_after(
     panels = []
     for image in ranked[: max(0, max_n)]:
         pair, truth = shown(image), truths[0][image] if truths else None
-        flags = best_overlaps(*pair) < _SAME, best_overlaps(*pair[::-1]) < _SAME
+        flags = [overlaps < _SAME for overlaps in _overlaps(*pair)]
         for name, found, is_changed in zip(("before", "after"), pair, flags):
             title = f"{title_of(before, image)} {name}{'' if truth is None else _tally(found, truth)}"
             if any(own.any() for own in flags):
