@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torchvision
+from fastai.vision.all import Callback, CancelValidException
 
 CACHE = Path(os.environ.get("FASTAI_ENSEMBLE_CACHE", Path.home() / ".cache/fastai_ensemble"))
 
@@ -39,6 +40,13 @@ def has_bf16(device):
 
 def in_bf16_if_fast(learn):
     return learn.to_bf16() if has_bf16(learn.dls.device) else learn
+
+
+class NoValidation(Callback):
+    """For a model that is scored once it is trained. Validating after each epoch would add up to a quarter."""
+
+    def before_validate(self):
+        raise CancelValidException
 
 
 def seconds(call):

@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from common import CACHE, data_folder, in_bf16_if_fast, pretrained_resnet
+from common import CACHE, NoValidation, data_folder, in_bf16_if_fast, pretrained_resnet
 from fastai.vision.all import Dihedral, FuncSplitter, set_seed
 from torchvision.models.detection import FCOS, FasterRCNN, MaskRCNN, RetinaNet
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -107,11 +107,12 @@ def nuclei_loaders(split="train", **kwargs):
 def _trained(name, dls, build, epochs, min_sizes):
     """`min_sizes` are the shorter sides that it trains at, the last being that of prediction."""
     set_seed(0)
+    dls.train.rng.seed(0)
     model, file = build(len(dls.vocab)), CACHE / f"{name}.pth"
     if not file.exists():
         limits, model.transform.min_size = model.transform.min_size, min_sizes
         learn = in_bf16_if_fast(detection_learner(dls, model.to(memory_format=torch.channels_last), wd=0.05))
-        learn.fit_one_cycle(epochs, slice(4e-4, 1.5e-3), pct_start=0.15)
+        learn.fit_one_cycle(epochs, slice(4e-4, 1.5e-3), pct_start=0.15, cbs=NoValidation())
         model.to(memory_format=torch.contiguous_format).transform.min_size = limits
         CACHE.mkdir(parents=True, exist_ok=True)
         torch.save(model.state_dict(), file)

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from common import CACHE, data_folder, has_bf16, pretrained_resnet
+from common import CACHE, NoValidation, data_folder, has_bf16, pretrained_resnet
 from fastai.vision.all import (
     DataBlock,
     FuncSplitter,
@@ -54,12 +54,13 @@ def _loaders(path, codes, augmentation, **block):
 
 def _trained(name, dls, n_classes, epochs):
     set_seed(0)
+    dls.train.rng.seed(0)
     model, file = SmallUnet(n_classes), CACHE / f"{name}.pth"
     learn = Learner(dls, model, metrics=MeanIoU(), wd=0.05)
     if not file.exists():
         model.to(memory_format=torch.channels_last)
         with learn.no_bar():
-            learn.fit_one_cycle(epochs, 2e-3)
+            learn.fit_one_cycle(epochs, 2e-3, cbs=NoValidation())
         CACHE.mkdir(parents=True, exist_ok=True)
         torch.save(model.to(memory_format=torch.contiguous_format).state_dict(), file)
     model.load_state_dict(torch.load(file, "cpu"))

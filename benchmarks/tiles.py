@@ -65,13 +65,17 @@ def sahi(detect, file, tile, method, metric, threshold, min_score, with_whole):
     found = get_sliced_prediction(
         str(file), model, tile, tile, OVERLAP, OVERLAP, with_whole, method, force_postprocess_type=True, **options
     ).object_prediction_list
-    return Detections(*zip(*((one.bbox.to_xyxy(), one.score.value, one.category.id) for one in found)))
+    boxes, scores = [one.bbox.to_xyxy() for one in found], [one.score.value for one in found]
+    return Detections(boxes, scores, [one.category.id for one in found])
 
 
 def slicer(detect, file, tile, method, metric, threshold):
     run = supervision.InferenceSlicer(detect, tile, round(OVERLAP * tile), method, threshold, metric)
     found = run(np.array(Image.open(file).convert("RGB")))
     return Detections(found.xyxy, found.confidence, found.class_id)
+
+
+PEERS = {"SAHI": sahi, "`InferenceSlicer`": slicer}
 
 
 def settings_of(peer):
@@ -96,30 +100,40 @@ def _peer_seconds(make_learner, peer, files, tile, settings):
     return seconds(lambda: [peer(plain_pass, file, tile, *settings) for file in files]) / len(files)
 
 
-def compare(name, make_learner, targs, tile, n_timed):
-    learn, timed = make_learner(), targs.items[:n_timed]
+def views_of(tile):
+    return {
+        "the whole image": Views("", 1),
+        "`tta_wbf`": Views("", 1, tile=tile, overlap=OVERLAP),
+        "`tta_wbf`, with a flip": Views("h", 1, tile=tile, overlap=OVERLAP),
+    }
+
+
+def scores_of(learn, targs, tile):
+    """Each row's mAP, and each peer's best settings."""
 
     def score(preds):
         return 100 * mean_ap(DetectionSet(preds, targs.items, targs.vocab), targs).map
 
+    scores = {row: score(learn.tta_wbf(items=targs.items, views=views)[0]) for row, views in views_of(tile).items()}
+    remembering, best = Remembering(learn), {}
+    for row, peer in PEERS.items():
+        tried = {own: score([peer(remembering, file, tile, *own) for file in targs.items]) for own in settings_of(peer)}
+        best[row], scores[row] = max(tried.items(), key=lambda item: item[1])
+    return scores, best
+
+
+def compare(name, make_learner, targs, tile, n_timed):
+    learn, timed = make_learner(), targs.items[:n_timed]
+    scores, best = scores_of(learn, targs, tile)
+    learn.tta_wbf(items=timed[:1], views=views_of(tile)["`tta_wbf`"])
     print_header(f"{name}, tiles of {tile}", "mAP", "seconds an image")
-    for label, views in {
-        "the whole image": 1,
-        "`tta_wbf`": Views("", 1, tile=tile, overlap=OVERLAP),
-        "`tta_wbf`, with a flip": Views("h", 1, tile=tile, overlap=OVERLAP),
-    }.items():
-        preds, _ = learn.tta_wbf(items=targs.items, views=views)
+    for row, views in views_of(tile).items():
         taken = seconds(partial(learn.tta_wbf, items=timed, views=views)) / n_timed
-        print_row(label, f"{score(preds):.2f}", f"{taken:.2f}")
-    remembering = Remembering(learn)
-    for label, peer in {"SAHI": sahi, "`InferenceSlicer`": slicer}.items():
-        scores = {
-            own: score([peer(remembering, file, tile, *own) for file in targs.items]) for own in settings_of(peer)
-        }
-        best = max(scores, key=scores.get)
+        print_row(row, f"{scores[row]:.2f}", f"{taken:.2f}")
+    for row, peer in PEERS.items():
         with own_process() as worker:
-            taken = worker.submit(_peer_seconds, make_learner, peer, timed, tile, best).result()
-        print_row(f"{label} {best}", f"{scores[best]:.2f}", f"{taken:.2f}")
+            taken = worker.submit(_peer_seconds, make_learner, peer, timed, tile, best[row]).result()
+        print_row(f"{row} {best[row]}", f"{scores[row]:.2f}", f"{taken:.2f}")
 
 
 def main():

@@ -7,7 +7,7 @@ import by_hand
 import matplotlib.pyplot as plt
 import numpy as np
 import peers
-from common import own_process, print_header, print_row, seconds
+from common import has_bf16, own_process, print_header, print_row, seconds
 from detectors import CACHE, DETECTORS
 
 from fastai_ensemble import DetectionSet, SingleView, Views, fuse, mean_ap
@@ -34,8 +34,9 @@ def scores_of(learn):
     for views, scales in PEER_SCALES.items():
         own = [best_class_only(of_view[view]) for view in Views(scales=scales)]
         preds |= {f"{peer}, {views}": merge(own) for peer, merge in PEER_FUSION.items()}
-    preds[BF16] = learn.to_bf16().tta_wbf(views=3)[0]
-    learn.to_fp32()
+    if has_bf16(learn.dls.device):
+        preds[BF16] = learn.to_bf16().tta_wbf(views=3)[0]
+        learn.to_fp32()
     return {name: 100 * mean_ap(own, targs).map for name, own in preds.items()}
 
 
@@ -66,7 +67,9 @@ def times_of(name, learn, n_images, batch_sizes):
         learn.tta_wbf(items=files[:1], views=3)
         peer(files[:1], (1,), 1)
         batch_size = min(batch_sizes, key=lambda size: peer(files[: max(batch_sizes)], (1,), size))
-        calls = {row: partial(own, views) for row, views in OURS.items()} | {BF16: partial(own, 3, True)}
+        calls = {row: partial(own, views) for row, views in OURS.items()}
+        if has_bf16(learn.dls.device):
+            calls[BF16] = partial(own, 3, True)
         calls |= {f"supervision, {row}": partial(peer, files, one, batch_size) for row, one in PEER_SCALES.items()}
         rounds = [{row: call() / n_images for row, call in calls.items()} for _ in range(2)]
     times = {row: min(one[row] for one in rounds) for row in calls}
@@ -87,8 +90,9 @@ def chart(results, file):
         lines = {"tta_wbf: 1, 2, 3, 4 and 6 views": list(OURS), "tta_wbf: 3 views in bf16": [BF16]}
         lines |= {f"{peer}: 2 and 6 views": [f"{peer}, {views}" for views in PEER_SCALES] for peer in PEER_FUSION}
         for (label, names), color, style in zip(lines.items(), [PALETTE[0], *PALETTE], ["o-", "*", "s--", "^:"]):
-            scores, times = np.array([rows[one] for one in names]).T
-            ax.plot(times, scores, style, color=color, label=label, markersize=12 if style == "*" else 5)
+            if names[0] in rows:
+                scores, times = np.array([rows[one] for one in names]).T
+                ax.plot(times, scores, style, color=color, label=label, markersize=12 if style == "*" else 5)
         ax.set(title=name, xlabel="seconds an image, on two CPU cores", ylabel="mAP", xlim=(0, None))
         ax.grid(alpha=0.3)
     figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
