@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from common import data_folder, in_bf16_if_fast, print_header, print_row
+from common import NoValidation, data_folder, in_bf16_if_fast, print_header, print_row
 from detectors import small_fcos
 from fastai.vision.all import Flip, FuncSplitter, set_seed
 
@@ -30,7 +30,7 @@ def compete(path):
         splitter = FuncSplitter(lambda file, fold=fold: int(file.stem[-1]) % 2 == fold)
         dls = DetectionDataLoaders.from_csv(path / "train.csv", splitter=splitter, batch_tfms=Flip(), bs=4)
         learn = in_bf16_if_fast(detection_learner(dls, small_fcos(len(dls.vocab), min_size=256)))
-        learn.fit_one_cycle(8, slice(4e-4, 1.5e-3))
+        learn.fit_one_cycle(8, slice(4e-4, 1.5e-3), cbs=NoValidation())
         folds.append(learn)
 
     sources, targs = oof_preds(folds, views=3)

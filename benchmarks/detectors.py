@@ -106,8 +106,6 @@ def nuclei_loaders(split="train", **kwargs):
 
 def _trained(name, dls, build, epochs, min_sizes):
     """`min_sizes` are the shorter sides that it trains at, the last being that of prediction."""
-    set_seed(0)
-    dls.train.rng.seed(0)
     model, file = build(len(dls.vocab)), CACHE / f"{name}.pth"
     if not file.exists():
         limits, model.transform.min_size = model.transform.min_size, min_sizes
@@ -134,6 +132,7 @@ def detr():
 
 
 def _on_bccd(name, build):
+    set_seed(0)
     dls = bccd_loaders()
     return quiet_learner(dls, _trained(name, dls, build, 8, (400, 440, 528, 480)))
 
@@ -145,6 +144,7 @@ retinanet = partial(_on_bccd, "retinanet_bccd", small_retinanet)
 
 def nuclei():
     """It validates on the twelve crowded images."""
+    set_seed(0)
     dls = nuclei_loaders(valid_pct=0.02, seed=0, batch_tfms=_flips(), num_workers=0)
     model = _trained("fcos_nuclei", dls, nuclei_fcos, 16, (208, 232, 288, 320, 256))
     return quiet_learner(nuclei_loaders("crowded", valid_pct=1), model)
@@ -152,6 +152,7 @@ def nuclei():
 
 def mask_rcnn(split="valid"):
     """Trained on the nuclei and their masks."""
+    set_seed(0)
     dls = nuclei_loaders(masks=True, valid_pct=0.02, seed=0, batch_tfms=_flips(), num_workers=0)
     model = _trained("mask_rcnn_nuclei", dls, small_mask_rcnn, 20, (208, 232, 288, 320, 256))
     return quiet_learner(nuclei_loaders(split, masks=True, valid_pct=1), model)

@@ -47,14 +47,13 @@ class SmallUnet(nn.Module):
 
 
 def _loaders(path, codes, augmentation, **block):
+    set_seed(0)
     batch_tfms = [*augmentation, Normalize.from_stats(*imagenet_stats)]
     block = DataBlock((ImageBlock, ClassMaskBlock(codes)), batch_tfms=batch_tfms, **block)
     return block.dataloaders(get_image_files(path / "images").sorted(), bs=4, num_workers=0)
 
 
 def _trained(name, dls, n_classes, epochs):
-    set_seed(0)
-    dls.train.rng.seed(0)
     model, file = SmallUnet(n_classes), CACHE / f"{name}.pth"
     learn = Learner(dls, model, metrics=MeanIoU(), wd=0.05)
     if not file.exists():
