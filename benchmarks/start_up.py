@@ -11,7 +11,8 @@ from common import print_header, print_row, seconds
 
 
 def first_calls():
-    """Their seconds, once `common` has imported fastai. Some kinds share kernels, and the first of them pays."""
+    """Their seconds. Some kinds share kernels, and the first of them pays."""
+    import_module("fastai.vision.all")
     times = [seconds(lambda: import_module("fastai_ensemble"))]
 
     from fastai_ensemble import Detections, Views, detection_learner, fuse, seg_scores

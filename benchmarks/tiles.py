@@ -125,7 +125,6 @@ def scores_of(learn, targs, tile):
 def compare(name, make_learner, targs, tile, n_timed):
     learn, timed = make_learner(), targs.items[:n_timed]
     scores, best = scores_of(learn, targs, tile)
-    learn.tta_wbf(items=timed[:1], views=views_of(tile)["`tta_wbf`"])
     print_header(f"{name}, tiles of {tile}", "mAP", "seconds an image")
     for row, views in views_of(tile).items():
         taken = seconds(partial(learn.tta_wbf, items=timed, views=views)) / n_timed

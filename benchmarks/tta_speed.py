@@ -88,7 +88,8 @@ def main():
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         taken = seconds(lambda: learn.tta_wbf(items=Path(folder) / "large.png", views=views))
         growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    print_row(views, sum(view.passes((10_000, 10_000)) for view in views), f"{taken:.1f}", f"{growth / 1024:.0f} MB")
+    n_passes = sum(view.passes((10_000, 10_000)) for view in views)
+    print_row("light detector, a flip, tiles of 640", n_passes, f"{taken:.1f}", f"{growth / 1024:.0f} MB")
 
     print_header("light detector", "images", "`tta_wbf`, ms an image", "by hand / `tta_wbf`")
     for size, n_boxes, n_images in [((480, 640), 100, 32), ((480, 640), 100, 320), ((480, 640), 10, 96), (256, 10, 96)]:

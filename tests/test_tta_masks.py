@@ -502,23 +502,6 @@ def test_each_task_names_the_other(files):
             learn.tta_masks(items=files[:1])
 
 
-@pytest.mark.parametrize("as_items", [list, pd.DataFrame])
-def test_that_warning_looks_at_a_few_training_items_however_many_there_are(tmp_path, as_items):
-    (file,), asked = write_pairs(tmp_path, [(120, 90)]), []
-    block = DataBlock(
-        (ImageBlock, ClassMaskBlock(CODES)),
-        get_x=lambda row: asked.append(row["id"]) or row["file"],
-        get_y=lambda row: mask_file(file),
-        item_tfms=Resize(48),
-    )
-    dls = block.dataloaders(as_items([{"id": i, "file": file} for i in range(500)]), bs=2, num_workers=0, device="cpu")
-    Image.new("RGB", (1000, 800)).save(large := tmp_path / "large.png")
-    asked.clear()
-    with pytest.warns(match="shrunk"):
-        Learner(dls, NearestColour()).tta_masks(items=as_items([{"id": -1, "file": large}]))
-    assert len(set(asked)) < 20
-
-
 def test_tiles_hold_no_sum_for_the_whole_image():
     samples = [(torch.rand(3, 1500, 1500),)]
     learn = Learner(
@@ -547,3 +530,20 @@ def test_a_new_image_that_is_shrunk_far_more_than_the_training_files_draws_a_war
         learn.tta_masks(items=large, views=Views("", 1, tile=(500, 400)))
         painted_learner(files).tta_masks(items=large)
         painted_learner(write_pairs(tmp_path, [(900, 700)] * 2), item_tfms=Resize(48)).tta_masks(items=large)
+
+
+@pytest.mark.parametrize("as_items", [list, pd.DataFrame])
+def test_the_shrinking_warning_looks_at_a_few_training_items_however_many_there_are(tmp_path, as_items):
+    (file,), asked = write_pairs(tmp_path, [(120, 90)]), []
+    block = DataBlock(
+        (ImageBlock, ClassMaskBlock(CODES)),
+        get_x=lambda row: asked.append(row["id"]) or row["file"],
+        get_y=lambda row: mask_file(file),
+        item_tfms=Resize(48),
+    )
+    dls = block.dataloaders(as_items([{"id": i, "file": file} for i in range(500)]), bs=2, num_workers=0, device="cpu")
+    Image.new("RGB", (1000, 800)).save(large := tmp_path / "large.png")
+    asked.clear()
+    with pytest.warns(match="shrunk"):
+        Learner(dls, NearestColour()).tta_masks(items=as_items([{"id": -1, "file": large}]))
+    assert len(set(asked)) < 20
