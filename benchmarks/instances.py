@@ -47,7 +47,7 @@ def print_gains(learn):
         tried = {one: by_supervision(images, targs, threshold=one) for one in THRESHOLDS}
         best = max(tried, key=lambda one: mask_map(tried[one], targs))
         rows[f"supervision on {name}, at its default threshold"] = tried[0.5]
-        rows[f"the same at its best, {best}"] = tried[best]
+        rows[f"supervision on {name}, at its best threshold of {best}"] = tried[best]
     print_header("", "mask mAP", "gain")
     print_row("`get_preds`, which pastes as torchvision does", f"{base:.2f}", "")
     for name, preds in rows.items():
