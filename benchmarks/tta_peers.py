@@ -88,8 +88,9 @@ def chart(results, file):
     figure, axes = plt.subplots(1, len(results), figsize=(4 * len(results), 3.6), layout="constrained", squeeze=False)
     for ax, (name, rows) in zip(axes[0], results.items()):
         lines = {"tta_wbf: 1, 2, 3, 4 and 6 views": list(OURS), "tta_wbf: 3 views in bf16": [BF16]}
-        lines |= {f"{peer}: 2 and 6 views": [f"{peer}, {views}" for views in PEER_SCALES] for peer in PEER_FUSION}
-        for (label, names), color, style in zip(lines.items(), [PALETTE[0], *PALETTE], ["o-", "*", "s--", "^:"]):
+        lines["supervision: 2 and 6 views"] = [f"supervision, {views}" for views in PEER_SCALES]
+        lines["ensemble-boxes: 6 views"] = ["ensemble-boxes, 6 views"]
+        for (label, names), color, style in zip(lines.items(), [PALETTE[0], *PALETTE], ["o-", "*", "s--", "^"]):
             if names[0] in rows:
                 scores, times = np.array([rows[one] for one in names]).T
                 ax.plot(times, scores, style, color=color, label=label, markersize=12 if style == "*" else 5)
