@@ -7,6 +7,7 @@ from pathlib import Path
 from common import NoValidation, data_folder, in_bf16_if_fast, print_header, print_row
 from detectors import small_fcos
 from fastai.vision.all import Flip, FuncSplitter, set_seed
+from torch import nn
 
 from fastai_ensemble import (
     DetectionDataLoaders,
@@ -29,7 +30,10 @@ def compete(path):
     for fold in range(2):
         splitter = FuncSplitter(lambda file, fold=fold: int(file.stem[-1]) % 2 == fold)
         dls = DetectionDataLoaders.from_csv(path / "train.csv", splitter=splitter, batch_tfms=Flip(), bs=4)
-        learn = in_bf16_if_fast(detection_learner(dls, small_fcos(len(dls.vocab), min_size=256)))
+        model = small_fcos(len(dls.vocab), min_size=256)
+        # A box's four distances pass through a ReLU. From a bias of 0, one can die there and never learn.
+        nn.init.ones_(model.head.regression_head.bbox_reg.bias)
+        learn = in_bf16_if_fast(detection_learner(dls, model))
         learn.fit_one_cycle(8, slice(4e-4, 1.5e-3), cbs=NoValidation())
         folds.append(learn)
 
