@@ -53,7 +53,8 @@ needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="th
 
 @pytest.fixture(
     params=[
-        *("pretend cuda:0", "pretend cuda:1", "pretend mps:0"),
+        "pretend cuda:1",  # Not the default GPU, so that a bare "cuda" is caught too.
+        "pretend mps:0",
         pytest.param("real cuda:0", marks=needs_cuda),
         pytest.param("real mps:0", marks=needs_mps),
     ]

@@ -1,6 +1,6 @@
 """The code in the README and the docs, run as a reader would paste it, and the demo. Nothing is downloaded.
 
-A page's Python blocks run in order, in an empty folder. A `text` block right after one shows what it prints, without
+A page's Python blocks run in order, in a new folder. A `text` block right after one shows what it prints, without
 fastai's progress bars and table of epochs. A word after `text`, which readers do not see, says how it is compared:
 
 - none: word for word.
@@ -11,6 +11,7 @@ fastai's progress bars and table of epochs. A word after `text`, which readers d
 
 import inspect
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -45,14 +46,21 @@ def run_example(page, example, names):
     exec(compile("\n" * lines_before + example["code"], str(page), "exec"), names)
 
 
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    """Drawing the sample data takes seconds, so each page finds a copy of it."""
+    return sample_data(tmp_path_factory.mktemp("sample") / "new/shapes")
+
+
 @pytest.mark.parametrize(
     "page",
     # The reference's blocks are signatures.
     [page for page in PAGES if page.stem != "reference" and EXAMPLE.search(text_of(page))],
     ids=lambda page: page.stem,
 )
-def test_a_pages_code_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
+def test_a_pages_code_prints_what_it_shows(page, shapes, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(shapes, "shapes")
     monkeypatch.setattr(fastprogress, "NO_BAR", True)
     monkeypatch.setattr(fastprogress, "WRITER_FN", lambda *args, **kwargs: None)
     if f'from_pretrained("{PRETRAINED}"' in re.sub(r"\s", "", text_of(page)):  # transformers tries a folder first.
@@ -105,13 +113,12 @@ def objects_of(dls):
     }
 
 
-def test_the_sample_data_has_the_same_boxes_in_every_format(tmp_path):
-    path = sample_data(tmp_path / "new/shapes")
-    coco = objects_of(DetectionDataLoaders.from_coco(path / "coco.json", path / "images", valid_pct=1))
+def test_the_sample_data_has_the_same_boxes_in_every_format(shapes):
+    coco = objects_of(DetectionDataLoaders.from_coco(shapes / "coco.json", shapes / "images", valid_pct=1))
     assert len(coco) == 160
-    assert objects_of(DetectionDataLoaders.from_voc(path / "voc", path / "images", valid_pct=1)) == coco
-    assert objects_of(DetectionDataLoaders.from_yolo(path / "yolo", valid_pct=1)) == coco
-    assert objects_of(DetectionDataLoaders.from_csv(path / "boxes.csv", path / "images", valid_pct=1)) == coco
+    assert objects_of(DetectionDataLoaders.from_voc(shapes / "voc", shapes / "images", valid_pct=1)) == coco
+    assert objects_of(DetectionDataLoaders.from_yolo(shapes / "yolo", valid_pct=1)) == coco
+    assert objects_of(DetectionDataLoaders.from_csv(shapes / "boxes.csv", shapes / "images", valid_pct=1)) == coco
 
 
 def test_the_sample_data_replaces_no_file(tmp_path):
