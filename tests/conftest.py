@@ -1,21 +1,14 @@
+"""The fixture imports torch and fastai itself, to spare the process that only starts the workers."""
+
 import os
 import tempfile
-from unittest import mock
+
+import matplotlib
+import numpy as np
+import pytest
 
 # Several workers share the cores, so a thread that waits must not spin. OpenMP reads this when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-
-import matplotlib
-import matplotlib.pyplot as plt
-import numpy as np
-import pytest
-import torch
-from fastai.torch_core import set_seed
-
-# MONAI marks two classes for TorchScript on import, and torch has withdrawn that mark.
-with mock.patch("torch.jit.interface", lambda cls: cls, create=True):
-    import monai  # noqa: F401
-
 matplotlib.use("Agg")
 # Ultralytics must reach no network, install nothing, and leave the user's settings alone.
 _yolo_settings = tempfile.TemporaryDirectory()
@@ -24,6 +17,10 @@ os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0", YOLO
 
 @pytest.fixture(autouse=True)
 def _seeded_and_tidy():
+    import matplotlib.pyplot as plt
+    import torch
+    from fastai.torch_core import set_seed
+
     set_seed(0)
     # Importing Ultralytics changes how arrays print.
     np.set_printoptions(linewidth=75, formatter=None)

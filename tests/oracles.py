@@ -2,11 +2,16 @@
 
 import contextlib
 import io
+from unittest import mock
 
 import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from sklearn import metrics
+
+# MONAI marks two classes for TorchScript on import, and torch has withdrawn that mark.
+with mock.patch("torch.jit.interface", lambda cls: cls, create=True):
+    import monai  # noqa: F401
 
 
 def sklearn_scores(predicted, targets, void=(), n_classes=None, absent="skip", weights="support"):

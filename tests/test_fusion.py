@@ -3,14 +3,15 @@
 import multiprocessing
 import os
 import pickle
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 import torch
 from crowds import random_sets, random_sources, rows_of
+from numba.core.caching import CacheImpl
 from oracles import iou, paper_wbf
 from torchvision.ops import batched_nms
 
@@ -304,13 +305,18 @@ def test_threads_and_fork():
         assert pool.apply_async(fuse, [sources]).get(60) == expected
 
 
-def test_kernels_work_where_nothing_can_be_cached():
+def test_kernels_work_where_nothing_can_be_cached(monkeypatch):
     """numba finds no place for its cache, as in a read-only install with a read-only home."""
-    script = (
-        "from numba.core.caching import CacheImpl; CacheImpl._locator_classes = [];"
-        "from fastai_ensemble import *; print(len(fuse([Detections([[0, 0, 1, 1]], [1], [0])] * 2, 'nms')))"
-    )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).stdout.strip() == b"1"
+
+    def double(value):
+        return 2 * value
+
+    monkeypatch.setattr(CacheImpl, "_locator_classes", [])
+    with pytest.raises(RuntimeError, match="no locator"):
+        numba.njit(cache=True)(double)
+    assert kernel(double)(3) == 6
+    sources = Path(__file__).parents[1].glob("fastai_ensemble/**/*.py")
+    assert [file.name for file in sources if b"cache=True" in file.read_bytes()] == ["compiling.py"]
 
 
 @pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="only with numba's bounds checks on")

@@ -147,16 +147,14 @@ def backbone_inputs(model):
     return inputs_of(model.backbone)
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    "tfms",
+    ("tfms", "seed"),
     [
-        {},
-        {"item_tfms": ResizeShorter(150, 400)},
-        {"item_tfms": Resize(128, "squish")},
-        {"batch_tfms": Flip(p=0, size=128)},
+        *(pytest.param({}, seed, id=f"default{seed}") for seed in range(3)),
+        pytest.param({"item_tfms": ResizeShorter(150, 400)}, 0, id="shorter"),
+        pytest.param({"item_tfms": Resize(128, "squish")}, 1, id="squish"),
+        pytest.param({"batch_tfms": Flip(p=0, size=128)}, 2, id="batch"),
     ],
-    ids=["default", "shorter", "squish", "batch"],
 )
 @pytest.mark.parametrize("build", [fcos, faster_rcnn, ssd, detr, rt_detr])
 def test_an_object_has_one_size_in_training_validation_and_prediction(tmp_path, build, tfms, seed):

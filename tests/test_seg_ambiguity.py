@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.vision.all import BCELossFlat, BCEWithLogitsLossFlat, CrossEntropyLossFlat, DiceLoss, MSELossFlat
-from monai import losses as monai
+from oracles import monai
 from segmenters import any_loss, echo_learner, squares, validated
 from sklearn.metrics import f1_score, jaccard_score
 from torch import nn
@@ -59,7 +59,7 @@ def test_logits_that_look_like_something_else_in_one_batch(bs, first, order):
     assert report.most_confused().pixels.sum() == (masks != (logits[:, 0].sigmoid() > 0.4)).sum()
 
 
-@pytest.mark.parametrize("loss", [BCEWithLogitsLossFlat(), monai.DiceLoss(sigmoid=True)])
+@pytest.mark.parametrize("loss", [BCEWithLogitsLossFlat(), monai.losses.DiceLoss(sigmoid=True)])
 def test_a_loss_on_logits_settles_small_positive_ones(loss):
     small = torch.full(LOGITS.shape, 0.2)
     assert validated(small, MASKS[:, None].float(), MacroRecall(classes=1), loss) == [1]
@@ -239,9 +239,9 @@ def test_what_a_dice_ignores_is_void_only_where_no_cross_entropy_counts_it():
 @pytest.mark.parametrize(
     "loss",
     [
-        monai.DiceCELoss(softmax=True),
-        monai.FocalLoss(use_softmax=True),
-        monai.DiceFocalLoss(softmax=True),
+        monai.losses.DiceCELoss(softmax=True),
+        monai.losses.FocalLoss(use_softmax=True),
+        monai.losses.DiceFocalLoss(softmax=True),
         nn.CrossEntropyLoss(),
     ],
 )

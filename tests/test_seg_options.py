@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from monai import metrics as monai
-from oracles import sklearn_with_options
+from oracles import monai, sklearn_with_options
 from segmenters import KINDS, echo_learner, random_case, squares, validated
 from torch import nn
 from torchmetrics.functional import classification
@@ -62,7 +61,7 @@ def stacked_case(seed, multilabel):
 def test_per_image_scores_agree_with_monai_and_torchmetrics(seed, multilabel, background):
     logits, targets, *stacks = stacked_case(seed, multilabel)
     options = {"per_image": True, "multilabel": multilabel, "exclude": () if background else 0}
-    for ours, theirs in ((MeanDice, monai.DiceMetric), (MeanIoU, monai.MeanIoU)):
+    for ours, theirs in ((MeanDice, monai.metrics.DiceMetric), (MeanIoU, monai.metrics.MeanIoU)):
         peer = theirs(include_background=background, ignore_empty=False)
         peer(*(side.float() for side in stacks))
         assert ours(empty=1.0, **options)(logits, targets) == pytest.approx(float(peer.aggregate()), abs=1e-6)

@@ -42,8 +42,7 @@ from fastai.vision.all import (
     load_learner,
     unet_learner,
 )
-from monai.inferers import sliding_window_inference
-from monai.losses import DiceLoss
+from oracles import monai
 from painted import (
     CODES,
     COLOURS,
@@ -267,7 +266,8 @@ def test_tiles_agree_with_monai_and_with_the_whole_image(size, least):
     """At the first size, MONAI's windows are ours."""
     learn, images, with_softmax = noisy_learner(size)
     with torch.no_grad():
-        expected, whole = sliding_window_inference(images, 64, 4, with_softmax, 0.25, "gaussian"), with_softmax(images)
+        expected = monai.inferers.sliding_window_inference(images, 64, 4, with_softmax, 0.25, "gaussian")
+        whole = with_softmax(images)
     preds, _ = learn.tta_masks(views=Views("", 1, tile=64, overlap=0.25), probs=True)
     assert (torch.stack(list(preds)) == expected.argmax(1)).float().mean() > least
     assert (torch.stack(preds.probs) - whole).abs().max() < min(0.05, (expected - whole).abs().max())
@@ -406,7 +406,7 @@ def labels_learner(loss, finish=lambda logits: logits):
     return Learner(dls, NearestColour(finish=to_labels), loss), images, planes
 
 
-@pytest.mark.parametrize("loss", [BCEWithLogitsLossFlat(), nn.BCEWithLogitsLoss(), DiceLoss(sigmoid=True)])
+@pytest.mark.parametrize("loss", [BCEWithLogitsLossFlat(), nn.BCEWithLogitsLoss(), monai.losses.DiceLoss(sigmoid=True)])
 def test_several_labels_with_and_without_targets(loss):
     learn, images, planes = labels_learner(loss)
     preds, targs = learn.tta_masks(views=Views("hv", 1, tile=64))
