@@ -1,5 +1,6 @@
 """Training, validating and predicting with real detectors."""
 
+import json
 import re
 import subprocess
 import sys
@@ -252,27 +253,20 @@ def test_another_model_predicts_and_needs_a_loss_to_train(tmp_path):
         learn.fit(1)
 
 
-def test_exported_learners_work_in_a_new_process_and_hold_no_data(tmp_path):
-    expected = {}
-    for name, build in {"fcos": fcos, "detr": detr}.items():
-        learn = detection_learner(coco_dls(tmp_path), build(), metrics=MeanAP()).to_fp16()
-        learn.fit(1, cbs=WBFCallback())
-        files = learn.dls.valid_ds.items[:2]
-        expected[name], _ = learn.tta_wbf(items=files)
-        learn.export(f"{name}.pkl")
-        assert b"scene0" not in (tmp_path / f"{name}.pkl").read_bytes()
-        assert len(learn.get_preds()[1]) == 6
-    script = """
-import sys
-from fastai.vision.all import load_learner
-
-for name in ("fcos", "detr"):
-    learn = load_learner(f"{name}.pkl")
-    learn.tta_wbf(items=sys.argv[1:])[0].save(f"{name}.json")
-learn.tta_wbf()
-"""
-    command = [sys.executable, "-c", script, *files]
+@pytest.mark.parametrize("build", [fcos, detr])
+def test_an_exported_learner_works_in_a_new_process_and_holds_no_data(tmp_path, build):
+    learn = detection_learner(coco_dls(tmp_path), build(), metrics=MeanAP()).to_fp16()
+    learn.fit(1, cbs=WBFCallback())
+    files = learn.dls.valid_ds.items[:2]
+    expected, _ = learn.tta_wbf(items=files)
+    learn.export()
+    assert b"scene0" not in (tmp_path / "export.pkl").read_bytes()
+    assert len(learn.get_preds()[1]) == 6
+    script = (
+        "import json, sys; from fastai.vision.all import load_learner; learn = load_learner('export.pkl');"
+        "learn.tta_wbf(items=json.loads(sys.argv[1]))[0].save('found.json'); learn.tta_wbf()"
+    )
+    command = [sys.executable, "-c", script, json.dumps([str(file) for file in files])]
     assert "pass the images as `items=`" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
-    for name, preds in expected.items():
-        found = DetectionSet.load(tmp_path / f"{name}.json")
-        assert len(found[0]) and torch.allclose(found[0].scores, preds[0].scores, atol=1e-4)
+    found = DetectionSet.load(tmp_path / "found.json")
+    assert len(found[0]) and torch.allclose(found[0].scores, expected[0].scores, atol=1e-4)
